@@ -1,0 +1,49 @@
+"""Hyperparameter search for vision models that must work on images unlike their training data.
+
+Names are imported on first use, so that reading a run loads neither Ray nor torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from selfreg_ray.errors import InputError, SearchError
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "search": "tuning.driver:search",
+    "resume": "tuning.driver:resume",
+    "train": "tuning.driver:train",
+    "trainer": "tuning.single:trainer",
+    "check": "tuning.forecast:check",
+    "submit": "tuning.submission:submit",
+    "open_run": "results.run:Run",
+    "load_model": "results.exported:load_model",
+}
+__all__ = [
+    "InputError",
+    "SearchError",
+    "check",
+    "load_model",
+    "open_run",
+    "resume",
+    "search",
+    "submit",
+    "train",
+    "trainer",
+]
+
+if TYPE_CHECKING:
+    from selfreg_ray.results.exported import load_model
+    from selfreg_ray.results.run import Run as open_run
+    from selfreg_ray.tuning.driver import resume, search, train
+    from selfreg_ray.tuning.forecast import check
+    from selfreg_ray.tuning.single import trainer
+    from selfreg_ray.tuning.submission import submit
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'selfreg_ray' has no attribute '{name}'")
+    module, _, attribute = _HOMES[name].partition(":")
+    return getattr(importlib.import_module(f"selfreg_ray.{module}"), attribute)

@@ -1,0 +1,3 @@
+from selfreg_ray.cli import main
+
+main()

@@ -1,0 +1,237 @@
+"""The `selfreg` command: thin wrappers over the Python API, which each imports when it runs."""
+
+import json
+import signal
+import sys
+from typing import Annotated, Any
+
+import typer
+
+import selfreg_ray
+from selfreg_ray.errors import InputError, SearchError
+
+app = typer.Typer(
+    help="Search hyperparameters for vision models that must work on images unlike their "
+    "training data. Start with: selfreg search quickstart",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+
+def _option(text: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=text, **more)
+
+
+Spec = Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped spec.")]
+RunUrl = Annotated[str, typer.Argument(help="A run's folder or URL.")]
+ModelUrl = Annotated[str, typer.Argument(help="A folder that `selfreg export` wrote.")]
+Storage = Annotated[str, _option("Folder or URL that holds runs.")]
+Name = Annotated[str | None, _option("The run's name. Default: the spec's.")]
+Trials = Annotated[int | None, _option("Trials in all.")]
+Set = Annotated[list[str] | None, _option("Override the spec.", "--set", metavar="KEY=VALUE")]
+Address = Annotated[str | None, _option("Join a Ray cluster: auto or HOST:PORT.")]
+OwnMethod = Annotated[str | None, _option("Your own method, if used: FILE.py:Class.")]
+TrialId = Annotated[str | None, _option("A trial's id. Default: the winner.")]
+Json = Annotated[bool, _option("Print JSON.", "--json")]
+
+
+def _overrides(assignments: list[str] | None) -> dict[str, Any]:
+    from selfreg_ray.spec.load import parse_overrides
+
+    return parse_overrides(assignments or [])
+
+
+def _print_json(value: Any) -> None:
+    print(json.dumps(value, indent=1, ensure_ascii=False))
+
+
+def _print_result(run: Any) -> None:
+    from selfreg_ray.results import text
+
+    text.print_status(run)
+    text.print_next_steps(run)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"selfreg {selfreg_ray.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, _option("Print the version.", "--version", callback=_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def init(method: Annotated[str, typer.Argument(help="A method, or FILE.py:Class.")]) -> None:
+    """Print a commented spec to start from."""
+    from selfreg_ray.methods.template import template
+
+    print(template(method))
+
+
+@app.command()
+def check(spec: Spec, set_: Set = None, as_json: Json = False) -> None:
+    """Validate a spec and its data, time a few steps, and forecast the search."""
+    forecast = selfreg_ray.check(spec, overrides=_overrides(set_))
+    print(forecast.model_dump_json(indent=1) if as_json else forecast)
+
+
+@app.command()
+def search(
+    spec: Spec,
+    storage: Storage = "runs",
+    name: Name = None,
+    trials: Trials = None,
+    set_: Set = None,
+    address: Address = None,
+) -> None:
+    """Run a search. Never overwrites a run."""
+    options = {"storage": storage, "name": name, "trials": trials, "address": address}
+    _print_result(selfreg_ray.search(spec, overrides=_overrides(set_), **options))  # type: ignore[arg-type]
+
+
+@app.command()
+def resume(
+    run: RunUrl,
+    trials: Trials = None,
+    set_: Set = None,
+    method: OwnMethod = None,
+    address: Address = None,
+) -> None:
+    """Continue an interrupted search, or extend a finished one."""
+    overrides = _overrides(set_)
+    _print_result(
+        selfreg_ray.resume(run, trials=trials, overrides=overrides, method=method, address=address)
+    )
+
+
+@app.command()
+def train(
+    spec: Spec,
+    from_run: Annotated[str | None, _option("Take this run's winning values.", "--from")] = None,
+    trial: TrialId = None,
+    storage: Storage = "runs",
+    name: Name = None,
+    set_: Set = None,
+    address: Address = None,
+) -> None:
+    """Train one configuration on Ray Train."""
+    options = {"storage": storage, "name": name, "trial": trial, "address": address}
+    _print_result(selfreg_ray.train(spec, from_run=from_run, overrides=_overrides(set_), **options))  # type: ignore[arg-type]
+
+
+@app.command()
+def status(
+    run: RunUrl,
+    as_json: Json = False,
+    as_csv: Annotated[bool, _option("Print every trial as CSV.", "--csv")] = False,
+    every: Annotated[bool, _option("List every trial.", "--all")] = False,
+) -> None:
+    """Show a run's leaderboard and verdict, also during the search."""
+    from selfreg_ray.results.text import print_status
+    from selfreg_ray.spreadsheet import to_csv
+
+    opened = selfreg_ray.open_run(run)
+    if as_json:
+        _print_json(opened.status())
+    elif as_csv:
+        print(to_csv(opened.rows()), end="")
+        for note in opened.manifest.notes:
+            print(note, file=sys.stderr)
+    else:
+        print_status(opened, None if every else 15)
+
+
+@app.command()
+def board(
+    runs: Annotated[list[str], typer.Argument(help="Runs' folders or URLs.")],
+    port: Annotated[int | None, _option("Default: 6006, or the next that is free.")] = None,
+) -> None:
+    """Open TensorBoard on one run or several, on localhost."""
+    from selfreg_ray.results.board import serve
+
+    serve(runs, port)
+
+
+@app.command()
+def report(run: RunUrl, to: Annotated[str, _option("File or URL.")] = "report.html") -> None:
+    """Write one HTML page that opens offline."""
+    print(selfreg_ray.open_run(run).report(to))
+
+
+@app.command()
+def export(
+    run: RunUrl,
+    to: Annotated[str, _option("A new folder, or a URL.")],
+    trial: TrialId = None,
+    formats: Annotated[str, _option("Of safetensors,onnx,pt2.", "--format")] = "safetensors",
+    method: OwnMethod = None,
+) -> None:
+    """Write the best checkpoint as a model that stands alone."""
+    opened = selfreg_ray.open_run(run)
+    print(opened.export(to, trial, [name.strip() for name in formats.split(",")], method))
+    for note in opened.manifest.notes:
+        print(note, file=sys.stderr)
+
+
+@app.command()
+def predict(
+    model: ModelUrl,
+    images: Annotated[str, typer.Argument(help="An image, a folder or a list.")],
+    as_json: Json = False,
+    to: Annotated[str | None, _option("Folder for the images that a model makes.")] = None,
+    style: Annotated[str | None, _option("The style picture, for adain.")] = None,
+    reverse: Annotated[bool, _option("From target to source, for cyclegan.", "--reverse")] = False,
+    method: OwnMethod = None,
+) -> None:
+    """Apply an exported model. Prints CSV."""
+    from selfreg_ray.spreadsheet import to_csv
+
+    rows = selfreg_ray.load_model(model, method).predict(images, to, style, reverse)
+    if as_json:
+        _print_json(rows)
+    else:
+        print(to_csv(rows), end="")
+
+
+@app.command()
+def evaluate(
+    model: ModelUrl,
+    data: Annotated[str, typer.Argument(help="A test set.")],
+    as_json: Json = False,
+    reference: Annotated[str | None, _option("Labelled training set, for dino.")] = None,
+    masks: Annotated[str | None, _option("Folder of masks, for cyclegan.")] = None,
+    method: OwnMethod = None,
+) -> None:
+    """Score an exported model."""
+    scores = selfreg_ray.load_model(model, method).evaluate(data, reference, masks)
+    if as_json:
+        _print_json(scores)
+    else:
+        print(*(f"{name}: {round(value, 4)}" for name, value in scores.items()), sep="\n")
+
+
+@app.command("clear-cache")
+def clear_cache() -> None:
+    """Remove this machine's decoded images and downloaded stages."""
+    from selfreg_ray.data import cache
+
+    print(f"Removed {cache.clear_cache() / 2**20:,.0f} MiB from {cache.cache_folder()}")
+
+
+def main() -> None:
+    """Exits with 2 if the user's input is wrong, and 1 for any other failure."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="selfreg")
+    except (InputError, SearchError, OSError) as error:
+        print(f"selfreg: {error}", file=sys.stderr)
+        mistaken = InputError | FileNotFoundError | PermissionError | NotADirectoryError
+        sys.exit(2 if isinstance(error, mistaken) else 1)

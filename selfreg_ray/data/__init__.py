@@ -1,0 +1,1 @@
+"""From files to batches: readers, the decoded cache and batched augmentation."""

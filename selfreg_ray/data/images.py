@@ -1,0 +1,99 @@
+"""Sets of decoded images. Labels live in a subclass, so code given `Images` has none to read."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from selfreg_ray.data.cache import Pixels
+from selfreg_ray.errors import InputError
+from selfreg_ray.seeds import derive_seed
+
+MAX_HELD_OUT = 10_000
+# A set up to this size is copied to the card once, and batches are gathered there.
+RESIDENT_BYTES = 2**30
+
+
+@dataclass(frozen=True, eq=False)
+class Images:
+    """`rows` are in the order of the files' digests, which no name, folder or label affects."""
+
+    name: str
+    pixels: Pixels
+    rows: np.ndarray
+    masks: Pixels | None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, indices: np.ndarray, device: torch.device) -> Tensor:
+        """Float RGB in 0..1, shaped N,3,H,W and laid out channels last."""
+        return _gather(self.pixels, self.rows[indices], device).float().div_(255)
+
+    def take_masks(self, indices: np.ndarray, device: torch.device) -> Tensor:
+        """True on the foreground, shaped N,H,W."""
+        assert self.masks is not None
+        return _gather(self.masks, self.rows[indices], device)[:, 0].bool()
+
+    def prefetch(self, indices: np.ndarray) -> None:
+        self.pixels.prefetch(self.rows[indices])
+
+    def subset(self, indices: np.ndarray) -> Self:
+        return dataclasses.replace(self, rows=self.rows[indices])
+
+    def sample(self, count: int) -> Self:
+        """At most `count` images. Digest order makes the first ones a random sample."""
+        return self.subset(np.arange(min(count, len(self))))
+
+    def split(self, share: float, seed: int) -> tuple[Self, Self]:
+        """The images to train on and those held out, each class in proportion."""
+        held = holdout(self._strata(), min(share, MAX_HELD_OUT / len(self)), seed)
+        if not held.any():
+            raise InputError(f"{self.name}: too few images to hold any out for scoring")
+        return self.subset(np.flatnonzero(~held)), self.subset(np.flatnonzero(held))
+
+    def _strata(self) -> np.ndarray:
+        return np.zeros(len(self), np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class LabelledImages(Images):
+    labels: np.ndarray
+    classes: list[str]
+    captions: np.ndarray | None
+
+    def subset(self, indices: np.ndarray) -> Self:
+        captions = None if self.captions is None else self.captions[indices]
+        return dataclasses.replace(
+            self, rows=self.rows[indices], labels=self.labels[indices], captions=captions
+        )
+
+    def _strata(self) -> np.ndarray:
+        return self.labels
+
+
+def holdout(strata: np.ndarray, share: float, seed: int) -> np.ndarray:
+    """True for held-out items. A class of two or more is on both sides; a class of one trains."""
+    order = np.random.default_rng(derive_seed(seed, "holdout")).permutation(len(strata))
+    order = order[np.argsort(strata[order], kind="stable")]
+    held = np.zeros(len(strata), bool)
+    for members in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
+        held[members[: min(max(round(share * len(members)), 1), len(members) - 1)]] = True
+    return held
+
+
+def _gather(pixels: Pixels, rows: np.ndarray, device: torch.device) -> Tensor:
+    if device.type == "cuda" and pixels.array is not None and pixels.nbytes <= RESIDENT_BYTES:
+        batch = _resident(pixels, device)[torch.from_numpy(rows).to(device, non_blocking=True)]
+    else:
+        batch = torch.from_numpy(pixels.take(rows)).to(device, non_blocking=True)
+    return batch.permute(0, 3, 1, 2)
+
+
+@functools.lru_cache(maxsize=8)
+def _resident(pixels: Pixels, device: torch.device) -> Tensor:
+    return torch.tensor(pixels.array, device=device)

@@ -1,0 +1,21 @@
+"""From tensors back to picture files."""
+
+import io
+
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+
+def grid(images: Tensor) -> Tensor:
+    """One framed picture from images shaped rows,columns,3,H,W."""
+    framed = functional.pad(images.float(), (1, 1, 1, 1), value=1)
+    return framed.permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)
+
+
+def to_png(image: Tensor) -> bytes:
+    """`image` is RGB in 0..1, shaped 3,H,W."""
+    pixels = image.nan_to_num().clamp(0, 1).mul(255).round().byte().permute(1, 2, 0)
+    file = io.BytesIO()
+    Image.fromarray(pixels.cpu().numpy()).save(file, "PNG")
+    return file.getvalue()

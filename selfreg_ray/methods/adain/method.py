@@ -1,0 +1,131 @@
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from selfreg_ray.data.draws import Draws
+from selfreg_ray.data.geometry import random_crop
+from selfreg_ray.data.images import Images
+from selfreg_ray.methods import (
+    Context,
+    Evaluation,
+    Method,
+    Role,
+    Settings,
+    Step,
+    log_range,
+    setting,
+)
+from selfreg_ray.methods.adain.losses import adain, statistics, style_loss
+from selfreg_ray.methods.adain.networks import Stylizer
+from selfreg_ray.methods.adain.styles import StyleBank
+from selfreg_ray.methods.backbones import WeightsFile, load_weights, read_weights, timm_model
+from selfreg_ray.methods.context import infer, place
+from selfreg_ray.methods.contract import Modes
+
+# The objective weighs style by the paper's value whatever a trial trains with; the training
+# loss itself would reward the smallest lambda_s.
+SCORING_LAMBDA_S = 10
+HELD_OUT_IMAGES = 256
+
+
+class StylizerSettings(Settings):
+    """What `adain` and `selfreg` both say about the encoder and the decoder."""
+
+    lambda_s: float = setting(10, "Weight of the style loss.", gt=0, search=log_range(1, 50))
+    encoder: Literal["vgg16", "vgg19", "random"] = setting(
+        "vgg16", "The frozen encoder. VGG's weights are downloaded; random needs none."
+    )
+    encoder_depth: int = setting(
+        4, "Level at which the encoder is cut: 4 is relu4_1. Small images want 1 or 2.", ge=1, le=4
+    )
+    encoder_width: int = setting(
+        16, "Channels of the random encoder's first level.", ge=1, when={"encoder": "random"}
+    )
+    encoder_weights: WeightsFile = setting(
+        None, "A file of VGG's weights, instead of the download.", when={"encoder": ["vgg16", "vgg19"]}
+    )
+    unpool: bool = setting(True, "Decode by unpooling; false is plain AdaIN's upsampling.")
+    style_crops: int = setting(4096, "Size of the fixed bank of style crops.", ge=1)
+
+    def check_size(self, image_size: int) -> None:
+        if image_size <= 2 ** (self.encoder_depth - 1):
+            raise ValueError(f"{image_size} pixels leave nothing at encoder_depth; lower it")
+
+
+class AdaINSettings(StylizerSettings):
+    epochs: int = setting(20, "Rounds of epoch_steps. Each ends with a score.", ge=1)
+    epoch_steps: int | None = setting(5000, "Steps an epoch.", ge=1)
+    batch_size: int = setting(16, "Images a step, over all workers together.", ge=1)
+    lr: float = setting(1e-4, "Learning rate of Adam.", gt=0, search=log_range(3e-5, 1e-3))
+
+
+class AdaIN(Method[AdaINSettings]):
+    """A decoder that redraws any image in the style of any picture."""
+
+    settings_type = AdaINSettings
+    roles: ClassVar = {"contents": Role(scale=2), "styles": Role(scale=2)}
+    model: Stylizer
+
+    def __init__(self, settings: AdaINSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.contents, held_out = context.split(context.data["contents"])
+        self.held_out = held_out.sample(HELD_OUT_IMAGES)
+        self.epoch_size = len(self.contents)
+        self.model = Stylizer(
+            encoder=settings.encoder,
+            depth=settings.encoder_depth,
+            width=settings.encoder_width,
+            unpool=settings.unpool,
+            image_size=context.image_size,
+            load_size=context.image_size,
+        )
+        if url := settings.encoder_weights:
+            load_weights(self.model.encoder, read_weights(url), url)
+        elif settings.encoder != "random":
+            name = f"{settings.encoder}.tv_in1k"
+            load_weights(self.model.encoder, timm_model(name, True).state_dict(), name)
+        place(self.model, context.device)
+        styles, unseen = context.split(context.data["styles"])
+        self.styles = StyleBank(self.model, styles, settings.style_crops, keep_pixels=False)
+        self.unseen_styles = StyleBank(self.model, unseen, HELD_OUT_IMAGES)
+        self.optimizer = torch.optim.Adam(self.model.decoder.parameters(), settings.lr, fused=True)
+
+    def losses(self, images: Tensor, bank: StyleBank, draws: Draws) -> tuple[Tensor, Tensor]:
+        """The content loss and the style loss."""
+        images = random_crop(images, self.context.image_size, draws)
+        chosen = draws.integers(len(images), bank.count)
+        style = [level.rows(chosen) for level in bank.levels]
+        levels, poolings = self.model.encode(images)
+        target = adain(levels[-1], style[-1])
+        redrawn, _ = self.model.encode(self.model.decode(target, poolings))
+        content = functional.mse_loss(redrawn[-1], target)
+        return content, style_loss([statistics(level) for level in redrawn], style)
+
+    def step(self, step: Step) -> dict[str, Tensor]:
+        content, style = self.losses(step.images(self.contents), self.styles, step.random)
+        step.update(content + self.settings.lambda_s * style, self.optimizer)
+        return {"content": content, "style": style}
+
+    def evaluate(self, epoch: int) -> Evaluation:
+        def both(images: Tensor, draws: Draws) -> Tensor:
+            return torch.stack(self.losses(images, self.unseen_styles, draws)).expand(len(images), 2)
+
+        content, style = infer(both, self.held_out, self.context.workers).mean(0).tolist()
+        total = content + SCORING_LAMBDA_S * style
+        return Evaluation({"held_out_loss": total, "content_loss": content, "style_loss": style})
+
+    def pictures(self) -> dict[str, Tensor]:
+        contents = self.model.prepare(self.context.first(self.held_out))
+        styles = self.unseen_styles.pixels(torch.arange(len(contents)))
+        return {"restyled": torch.stack([contents, styles, self.model(contents, styles)])}
+
+    @classmethod
+    def objectives(cls, data: Mapping[str, Images]) -> Modes:
+        return {"held_out_loss": "min", "content_loss": "min", "style_loss": "min"}
+
+    @classmethod
+    def check(cls, settings: Any, image_size: int) -> None:
+        settings.check_size(image_size)

@@ -1,0 +1,39 @@
+"""A fixed bank of style crops, encoded once instead of at every step."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from selfreg_ray.data.draws import Draws
+from selfreg_ray.data.geometry import random_crop
+from selfreg_ray.data.images import Images
+from selfreg_ray.methods.adain.losses import Statistics
+from selfreg_ray.methods.adain.networks import Stylizer
+
+
+class StyleBank:
+    """`count` crops, spread evenly over the pictures. `levels` holds their statistics."""
+
+    @torch.no_grad()
+    def __init__(
+        self, stylizer: Stylizer, pictures: Images, count: int, keep_pixels: bool = True
+    ) -> None:
+        size, device = stylizer.image_size, stylizer.device
+        batch = int(np.clip(2**19 // size**2, 1, 128))
+        crops, encoded = [], []
+        for start in range(0, count, batch):
+            indices = np.arange(start, min(start + batch, count)) % len(pictures)
+            images = random_crop(pictures.take(indices, device), size, Draws(start, device))
+            encoded.append(stylizer.style_of(images))
+            if keep_pixels:
+                crops.append(images.mul(255).round().byte().permute(0, 2, 3, 1))
+        self.count = count
+        self._crops = torch.cat(crops) if crops else None
+        self.levels = [
+            Statistics(*map(torch.cat, zip(*level, strict=True)))
+            for level in zip(*encoded, strict=True)
+        ]
+
+    def pixels(self, chosen: Tensor) -> Tensor:
+        assert self._crops is not None
+        return self._crops[chosen].permute(0, 3, 1, 2) / 255

@@ -1,0 +1,135 @@
+"""What the loop gives a method: its data and stages, and the batches of each step."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from selfreg_ray.data.draws import Draws
+from selfreg_ray.data.images import Images, LabelledImages
+from selfreg_ray.methods.workers import Workers
+from selfreg_ray.seeds import derive_seed
+
+AnyImages = TypeVar("AnyImages", bound=Images)
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
+
+
+def place(module: AnyModule, device: torch.device) -> AnyModule:
+    return module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+
+
+def inference_batch(side: int) -> int:
+    return min(max(2**21 // side**2, 4), 256)
+
+
+def infer(function: Callable[[Tensor, Draws], Tensor], images: Images, workers: Workers) -> Tensor:
+    """`function` of every image, on the CPU. Its draws are the same at every call."""
+    size = inference_batch(images.pixels.shape[1])
+    batches = np.split(np.arange(len(images)), range(size, len(images), size))
+    mine = {}
+    with torch.no_grad():
+        for index in range(workers.rank, len(batches), workers.count):
+            batch = images.take(batches[index], workers.device)
+            mine[index] = function(batch, Draws(index, workers.device)).cpu()
+    results = {k: v for share in workers.gather_objects(mine) for k, v in share.items()}
+    return torch.cat([results[index] for index in range(len(batches))])
+
+
+@dataclass(frozen=True)
+class Context:
+    # The test set is never among these, and a role without labels has none here.
+    data: Mapping[str, Images]
+    image_size: int
+    load_size: int
+    holdout: float
+    # The search's seed fixes what is held out; the trial's differs in confirmation runs.
+    search_seed: int
+    seed: int
+    # The settings of the search's first trial. Objectives read these, so that no searched
+    # value changes how a trial is scored.
+    reference: Any
+    stages: Mapping[str, Any]
+    workers: Workers
+
+    @property
+    def device(self) -> torch.device:
+        return self.workers.device
+
+    def labelled(self, role: str) -> LabelledImages:
+        images = self.data[role]
+        if not isinstance(images, LabelledImages):
+            raise TypeError(f"the method's roles give data.{role} no labels")
+        return images
+
+    def split(self, images: AnyImages) -> tuple[AnyImages, AnyImages]:
+        """The images to train on and those held out, the same for every trial."""
+        return images.split(self.holdout, self.search_seed)
+
+    def infer(self, function: Callable[[Tensor], Tensor], images: Images) -> Tensor:
+        return infer(lambda batch, _: function(batch), images, self.workers)
+
+    def first(self, images: Images, count: int = 8) -> Tensor:
+        """A few images for a picture."""
+        return images.take(np.arange(min(count, len(images))), self.device)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One training step. All that is random in it follows from the seed and `index`."""
+
+    index: int
+    epoch: int
+    # From 0 at the first step of the whole training, towards 1.
+    progress: float
+    batch_size: int
+    seed: int
+    workers: Workers
+
+    @functools.cached_property
+    def random(self) -> Draws:
+        workers = self.workers
+        return Draws(derive_seed(self.seed, self.index), workers.device, workers.rank, workers.count)
+
+    def images(self, images: Images) -> Tensor:
+        """This worker's share of the step's batch: float RGB in 0..1, at the decoded size."""
+        if images.pixels.array is None:
+            images.prefetch(self._indices(images, self.index + 1))
+        return images.take(self._indices(images, self.index), self.workers.device)
+
+    def labelled(self, images: LabelledImages) -> tuple[Tensor, Tensor]:
+        labels = torch.from_numpy(images.labels[self._indices(images, self.index)])
+        return self.images(images), labels.to(self.workers.device, non_blocking=True)
+
+    def update(
+        self, loss: Tensor, optimizer: Optimizer, adjust: Callable[[], None] | None = None
+    ) -> None:
+        """Moves the optimizer's parameters, and no others, by the gradient over all workers.
+
+        `loss` is a mean over this worker's share. `adjust` may change the gradients first.
+        """
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        with torch.autocast(self.workers.device.type, enabled=False):
+            torch.autograd.backward(loss, inputs=[p for p in parameters if p.requires_grad])
+            self.workers.average_([p.grad for p in parameters if p.grad is not None])
+            if adjust:
+                adjust()
+            optimizer.step()
+        optimizer.zero_grad()
+
+    def _indices(self, images: Images, index: int) -> np.ndarray:
+        """Shuffled passes follow one another without a gap, so every batch is full."""
+        share = self.batch_size // self.workers.count
+        start = index * self.batch_size + self.workers.rank * share
+        passes, places = np.divmod(np.arange(start, start + share), len(images))
+        orders = {p: _order(self.seed, images.name, len(images), int(p)) for p in np.unique(passes)}
+        return np.concatenate([order[places[passes == p]] for p, order in orders.items()])
+
+
+@functools.lru_cache(maxsize=16)
+def _order(seed: int, name: str, count: int, number: int) -> np.ndarray:
+    return np.random.default_rng(derive_seed(seed, name, number)).permutation(count)

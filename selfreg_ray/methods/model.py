@@ -1,0 +1,83 @@
+"""What a trial produces: a network that holds its own preprocessing and can be rebuilt."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from selfreg_ray.data.geometry import centre_crop
+from selfreg_ray.data.images import Images
+from selfreg_ray.data.roles import Role
+from selfreg_ray.errors import InputError
+from selfreg_ray.methods.context import infer
+from selfreg_ray.methods.workers import Workers
+from selfreg_ray.store.records import Objective
+
+MODEL_TYPES: dict[str, type["Model"]] = {}
+
+
+class Model(nn.Module):
+    """`forward` takes float RGB in 0..1, shaped N,3,H,W, of any size.
+
+    A subclass passes its constructor's arguments, as JSON values, to this one. They are stored
+    with the weights, and the same constructor rebuilds the model from them.
+    """
+
+    # The name of the graph's output, and what `evaluate` needs and reports first.
+    output: ClassVar[str] = "output"
+    test_role: ClassVar[Role] = Role()
+    headline: ClassVar[Objective | None] = None
+    # Whether `predict` works on each image at the size that it has.
+    keeps_size: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        MODEL_TYPES[cls.type_name()] = cls
+
+    @classmethod
+    def type_name(cls) -> str:
+        return cls.__name__ if cls.__module__.startswith("selfreg_ray.") else f"own.{cls.__name__}"
+
+    def __init__(self, *, image_size: int, load_size: int, **config: Any) -> None:
+        super().__init__()
+        self.image_size, self.load_size = image_size, load_size
+        self.config = {"image_size": image_size, "load_size": load_size, **config}
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.state_dict().values())).device  # type: ignore[no-any-return]
+
+    def prepare(self, images: Tensor) -> Tensor:
+        """Resizes to `load_size`, as decoding does, and takes the centre `image_size`."""
+        size = (self.load_size, self.load_size)
+        if torch.compiler.is_exporting() or images.shape[-2:] != size:
+            images = functional.interpolate(images, size, mode="bilinear", antialias=True)
+        return centre_crop(images, self.image_size)
+
+    def weights(self) -> nn.Module:
+        """The module whose state is stored."""
+        return self
+
+    def graphs(self) -> dict[str, tuple[nn.Module, list[str]]]:
+        """The file name of each portable graph, its module, and the names of its image inputs."""
+        return {"model": (self, ["images"])}
+
+    def files(self) -> dict[str, bytes]:
+        """Further files for an export."""
+        return {}
+
+    def embed(self, images: Tensor) -> Tensor | None:
+        """Features to plot domains and classes by, if the model has such."""
+        return None
+
+    def predict(self, images: Tensor) -> list[dict[str, Any]]:
+        """One row for each image. A tensor under the key `image` is written to a file."""
+        return [{self.output: row} for row in self(images).tolist()]
+
+    def evaluate(self, images: Images, reference: Images | None) -> dict[str, float]:
+        """Scores on `images`. `reference` is the labelled training set, where one is at hand."""
+        raise InputError(f"a {self.type_name()} model has no score to compute")
+
+    def outputs(self, images: Images) -> Tensor:
+        return infer(lambda batch, _: self(batch), images, Workers(self.device))

@@ -1,0 +1,84 @@
+"""Finds a method by name, and a model's class by the type that its file states."""
+
+import functools
+import importlib
+import inspect
+import sys
+import types
+from pathlib import Path
+from typing import Any
+
+from selfreg_ray.errors import InputError
+from selfreg_ray.methods.contract import Method
+from selfreg_ray.methods.model import MODEL_TYPES, Model
+from selfreg_ray.seeds import digest
+from selfreg_ray.spec.settings import hint
+
+METHODS = {
+    "adain": "adain.method:AdaIN",
+    "selfreg": "selfreg.method:SelfRegularization",
+    "source_only": "source_only.method:SourceOnly",
+    "dann": "dann.method:DANN",
+    "fixbi": "fixbi.method:FixBi",
+    "dino": "dino.method:CurriculumDINO",
+    "cyclegan": "cyclegan.method:CycleGAN",
+    "active": "active.method:ActiveLearning",
+}
+# Run only as another method's shared stage.
+STAGES = {"features": "active.features:Features"}
+
+
+def is_built_in(name: str) -> bool:
+    return name in METHODS or name in STAGES
+
+
+def read_source(name: str) -> str | None:
+    """The text of `FILE.py:Class`, which travels to the workers with each trial."""
+    file = name.rpartition(":")[0]
+    if not file.endswith(".py"):
+        return None
+    try:
+        return Path(file).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"method: {error}") from None
+
+
+@functools.cache
+def load_method(name: str, source: str | None = None) -> type[Method[Any]]:
+    if is_built_in(name):
+        return load_method(f"selfreg_ray.methods.{(METHODS | STAGES)[name]}")
+    place, _, attribute = name.rpartition(":")
+    if not place:
+        raise InputError(f"method: no method '{name}'; {hint(name, METHODS)}, or FILE.py:Class")
+    source = source or read_source(name)
+    try:
+        module = importlib.import_module(place) if source is None else _execute(place, source)
+    except (ImportError, SyntaxError, NameError) as error:
+        raise InputError(f"method: {place} cannot be loaded: {error}") from None
+    method = getattr(module, attribute, None)
+    if not (isinstance(method, type) and issubclass(method, Method)):
+        raise InputError(f"method: {place} has no subclass of Method called {attribute}")
+    missing = [part for part in ("settings_type", "roles") if not hasattr(method, part)]
+    if missing or inspect.isabstract(method):
+        missing += sorted(method.__abstractmethods__)
+        raise InputError(f"method: {attribute} must define {', '.join(missing)}")
+    return method
+
+
+@functools.cache
+def _execute(file: str, source: str) -> types.ModuleType:
+    module = types.ModuleType(f"selfreg_method_{digest(source)}")
+    module.__file__ = file
+    sys.modules[module.__name__] = module
+    exec(compile(source, file, "exec", dont_inherit=True), module.__dict__)
+    return module
+
+
+def model_type(name: str) -> type[Model]:
+    """A user's own class is known only after the user has named the method that defines it."""
+    for method in METHODS:
+        if name not in MODEL_TYPES:
+            load_method(method)
+    if name not in MODEL_TYPES:
+        raise InputError(f"this model's class, {name}, is your own; name it: --method FILE.py:Class")
+    return MODEL_TYPES[name]

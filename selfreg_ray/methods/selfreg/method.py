@@ -1,0 +1,141 @@
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from selfreg_ray.data.draws import Draws
+from selfreg_ray.methods import (
+    ClassifierMethod,
+    ClassifierSettings,
+    Context,
+    Evaluation,
+    Step,
+    Variant,
+    log_range,
+    one_of,
+    setting,
+)
+from selfreg_ray.methods.adain.method import AdaIN, AdaINSettings, StylizerSettings
+from selfreg_ray.methods.adain.networks import Stylizer
+from selfreg_ray.methods.adain.styles import StyleBank
+from selfreg_ray.methods.contract import Modes
+
+DECODER_EPOCHS = 4
+UNSEEN_STYLES = 256
+
+
+class SelfRegSettings(StylizerSettings, ClassifierSettings):
+    lambda_reg: float = setting(
+        0.5, "Weight of the distance between features.", ge=0, search=log_range(0.01, 10)
+    )
+    lambda_s: float = setting(
+        10, "Weight of the decoder's style loss.", gt=0, search=one_of(1, 10, 30)
+    )
+    restyle: bool = setting(True, "Train on restyled images; false is source-only training.")
+    alpha: float = setting(1, "Strength of the restyling.", gt=0, le=1)
+    texture: float = setting(
+        0, "Largest share of the style picture mixed into an image before restyling.", ge=0, lt=1
+    )
+    decoder_steps: int = setting(100_000, "Training steps of each decoder.", ge=1)
+    decoder_batch_size: int = setting(16, "Images a step for the decoder.", ge=1)
+    decoder_lr: float = setting(1e-4, "Learning rate of the decoder.", gt=0)
+
+    def decoder(self) -> AdaINSettings:
+        own = {
+            "epochs": DECODER_EPOCHS,
+            "epoch_steps": math.ceil(self.decoder_steps / DECODER_EPOCHS),
+            "batch_size": self.decoder_batch_size,
+            "lr": self.decoder_lr,
+        }
+        return AdaINSettings(**self.model_dump(include=set(StylizerSettings.model_fields)) | own)
+
+
+def self_regularization(
+    clean: Tensor, restyled: Tensor, logits: Tensor, labels: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The task loss, which sees the restyled image alone, and the distance between features."""
+    return functional.cross_entropy(logits, labels), functional.mse_loss(clean, restyled)
+
+
+@dataclass(frozen=True)
+class Restyler:
+    """Not a module, so that the frozen networks stay out of the classifier's checkpoints."""
+
+    stylizer: Stylizer
+    bank: StyleBank
+    settings: SelfRegSettings
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor, draws: Draws) -> Tensor:
+        chosen = draws.integers(len(images), self.bank.count)
+        if self.settings.texture:
+            # AdaIN only rescales channels, so a flat ground would stay flat in every style.
+            share = draws.uniform(len(images), 1, 1, 1, high=self.settings.texture)
+            images = images.lerp(self.bank.pixels(chosen), share)
+        return self.stylizer.restyle(images, self.bank.levels[-1].rows(chosen), self.settings.alpha)
+
+
+class SelfRegularization(ClassifierMethod[SelfRegSettings]):
+    """A classifier whose features ignore style, trained without any image of the target."""
+
+    settings_type = SelfRegSettings
+    roles: ClassVar = {**ClassifierMethod.roles, **AdaIN.roles}
+
+    def __init__(self, settings: SelfRegSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        styles, unseen = context.split(context.data["styles"])
+        judge = context.stages["judge"]
+        self.judge = Restyler(judge, StyleBank(judge, unseen, UNSEEN_STYLES), context.reference)
+        if settings.restyle:
+            decoder = context.stages["decoder"]
+            bank = StyleBank(decoder, styles, settings.style_crops, bool(settings.texture))
+            self.restyle = Restyler(decoder, bank, settings)
+
+    def step(self, step: Step) -> dict[str, Tensor]:
+        images, labels = step.labelled(self.source)
+        images = self.augment(images, step.random)
+        if not self.settings.restyle:
+            task = functional.cross_entropy(self.network(images), labels)
+            self.descend(step, task)
+            return {"task": task}
+        restyled = self.network.features(self.restyle(images, step.random))
+        # Without the regulariser the clean pass still runs, or the ablation would also change
+        # BatchNorm's running statistics.
+        with torch.set_grad_enabled(self.settings.lambda_reg > 0):
+            clean = self.network.features(images)
+        task, distance = self_regularization(clean, restyled, self.network.head(restyled), labels)
+        self.descend(step, task + self.settings.lambda_reg * distance)
+        return {"task": task, "regularization": distance}
+
+    def evaluate(self, epoch: int) -> Evaluation:
+        """Clean accuracy alone would favour no restyling, and the distance favours no features."""
+        scores = super().evaluate(epoch).metrics
+        scores["restyled_accuracy"] = self.accuracy(self.held_out, self.judge)
+        parts = ("source_accuracy", "corrupted_accuracy", "restyled_accuracy")
+        return Evaluation(scores | {"robust_accuracy": sum(scores[p] for p in parts) / len(parts)})
+
+    def pictures(self) -> dict[str, Tensor]:
+        images = self.model.prepare(self.context.first(self.held_out))
+        restyle = self.restyle if self.settings.restyle else self.judge
+        rows = [restyle(images, Draws(row, images.device)) for row in range(3)]
+        return {"restyled": torch.stack([images, *rows])}
+
+    @classmethod
+    def unlabelled_objectives(cls) -> Modes:
+        return {"robust_accuracy": "max", "restyled_accuracy": "max"}
+
+    @classmethod
+    def check(cls, settings: Any, image_size: int) -> None:
+        settings.check_size(image_size)
+
+    @classmethod
+    def stages(cls, settings: Any, reference: Any) -> list[Variant]:
+        own = [Variant("decoder", settings.decoder(), "adain")] if settings.restyle else []
+        return [*own, Variant("judge", reference.decoder(), "adain")]
+
+    @classmethod
+    def baseline(cls, settings: Any) -> Variant:
+        return Variant("source-only", settings.model_copy(update={"restyle": False}))

@@ -1,0 +1,1 @@
+"""A classifier trained on the source images alone: the baseline of every adaptation."""

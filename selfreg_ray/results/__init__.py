@@ -1,0 +1,1 @@
+"""From records to answers: ranking, TensorBoard, the report, exports and prediction."""

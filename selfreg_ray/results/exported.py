@@ -1,0 +1,149 @@
+"""Uses an export: predictions and scores."""
+
+import inspect
+import json
+import os
+import posixpath
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from selfreg_ray.data.decode import DecodeError, in_parallel, read_image
+from selfreg_ray.data.images import Images
+from selfreg_ray.data.listing import Listing, some
+from selfreg_ray.data.png import to_png
+from selfreg_ray.data.readers import list_images
+from selfreg_ray.data.roles import open_images
+from selfreg_ray.errors import InputError
+from selfreg_ray.methods import Model
+from selfreg_ray.methods.context import inference_batch
+from selfreg_ray.methods.registry import load_method
+from selfreg_ray.spec.load import locate
+from selfreg_ray.spec.schema import Source
+from selfreg_ray.store.files import Folder
+from selfreg_ray.store.records import FORMAT_VERSION
+from selfreg_ray.training.checkpoint import restore_model
+
+WEIGHTS = "model.safetensors"
+CONFIG = "config.json"
+Place = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class ExportedModel:
+    module: Model
+    config: dict[str, Any]
+
+    @property
+    def classes(self) -> list[str] | None:
+        return self.module.config.get("classes")
+
+    @torch.no_grad()
+    def __call__(self, *images: Tensor) -> Tensor:
+        """The outputs for float RGB in 0..1, shaped N,3,H,W."""
+        return self.module(*(batch.to(self.module.device) for batch in images))  # type: ignore[no-any-return]
+
+    @torch.no_grad()
+    def predict(
+        self, images: Place, to: Place | None = None, style: Place | None = None, reverse: bool = False
+    ) -> list[dict[str, Any]]:
+        """One row for each image. Models that make images write them into the folder `to`."""
+        options = self._options(style, reverse)
+        target = Folder(to) if to else None
+        if self.module.keeps_size != bool(target):
+            need = "makes images; name a folder with" if not target else "has no use for"
+            raise InputError(f"this model {need} --to")
+        listing = list_images(Source(path=locate(images)), "test", labelled=False)
+        outputs = _output_names(listing)
+        if target and (taken := set(outputs).intersection(target.names())):
+            raise InputError(f"{target.url} already has {min(taken)}; name a new folder")
+        rows = []
+        for batch in self._batches(listing):
+            for row in self.module.predict(batch, **options):
+                if target:
+                    target.write(outputs[len(rows)], to_png(row.pop("image")))
+                    row["output"] = f"{target.url}/{outputs[len(rows)]}"
+                rows.append({"path": listing.names[len(rows)], **row})
+        return rows
+
+    def evaluate(
+        self, data: Place, reference: Place | None = None, masks: Place | None = None
+    ) -> dict[str, float]:
+        """Scores on a test set. `reference` is the labelled set that a backbone is probed with."""
+        known = self._open("reference", reference, None, "train", None) if reference else None
+        classes = self.classes or getattr(known, "classes", None)
+        images = self._open("data", data, masks, "test", classes)
+        return self.module.evaluate(images, known) | {"images": len(images)}
+
+    def _open(
+        self, name: str, place: Place, masks: Place | None, split: str, classes: list[str] | None
+    ) -> Images:
+        source = Source(path=locate(place), masks=locate(masks) if masks else None)
+        if source.path.endswith(".json"):
+            # COCO has 80 classes, and the model knows the few that were chosen for it.
+            source = source.model_copy(update={"classes": classes})
+        return open_images(name, source, self.module.test_role, self.module.load_size, split, classes)
+
+    def _options(self, style: Place | None, reverse: bool) -> dict[str, Any]:
+        options: dict[str, Any] = {"reverse": True} if reverse else {}
+        if style:
+            listing = list_images(Source(path=locate(style)), "test", labelled=False)
+            if len(listing) != 1:
+                raise InputError(f"--style takes one picture, and {style} holds {len(listing)}")
+            options["style"] = next(self._batches(listing))
+        accepted = inspect.signature(self.module.predict).parameters
+        for name in options.keys() - accepted.keys():
+            raise InputError(f"this model has no use for --{name}")
+        if "style" in accepted and not style:
+            raise InputError("this model restyles images; name a picture with --style")
+        return options
+
+    def _batches(self, listing: Listing) -> Iterator[Tensor]:
+        size = None if self.module.keeps_size else self.module.load_size
+        count = inference_batch(size) if size else 1
+        faults = []
+
+        def read(row: int) -> np.ndarray | None:
+            try:
+                return read_image(listing, row, size)[0]
+            except DecodeError as error:
+                faults.append(str(error))
+                return None
+
+        for start in range(0, len(listing), count):
+            found = list(in_parallel(listing, read, range(len(listing))[start : start + count]))
+            if not faults:
+                batch = torch.from_numpy(np.stack(found)).to(self.module.device)  # type: ignore[arg-type]
+                yield batch.permute(0, 3, 1, 2).float() / 255
+        if faults:
+            raise InputError(f"mend or remove these first:{some(sorted(faults), 100)}")
+
+
+def load_model(folder: Place, method: str | None = None, device: str | None = None) -> ExportedModel:
+    """Opens an export. `method` is needed only if it defines the model's class itself."""
+    files = Folder(folder)
+    if not files.exists(WEIGHTS):
+        advice = "that is a run; export it first" if files.exists("run.json") else f"no {WEIGHTS}"
+        raise InputError(f"{files.url} is not an exported model: {advice}")
+    try:
+        config = json.loads(files.read(CONFIG)) if files.exists(CONFIG) else {}
+    except ValueError as error:
+        raise InputError(f"{files.url}/{CONFIG} is damaged: {error}") from None
+    if config.get("format_version", 0) > FORMAT_VERSION:
+        raise InputError(f"{files.url} is from a later release; upgrade selfreg_ray")
+    if method:
+        load_method(method)
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    return ExportedModel(restore_model(files.read(WEIGHTS), torch.device(device)), config)
+
+
+def _output_names(listing: Listing) -> list[str]:
+    """The inputs' paths as PNG files. a.jpg and a.png together keep their suffixes."""
+    root = posixpath.commonpath([posixpath.dirname(name) for name in listing.names])
+    paths = [name[len(root) :].lstrip("/") for name in listing.names]
+    stems = [posixpath.splitext(path)[0] for path in paths]
+    return [f"{name}.png" for name in (stems if len(set(stems)) == len(stems) else paths)]

@@ -1,0 +1,152 @@
+"""A stored run, as users read it. Opening one loads neither Ray nor torch."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from selfreg_ray.errors import InputError, SearchError
+from selfreg_ray.results import verdict
+from selfreg_ray.results.ranking import pareto_front, ranked, why_none
+from selfreg_ray.spec.settings import hint
+from selfreg_ray.store.lease import is_held
+from selfreg_ray.store.records import Record
+from selfreg_ray.store.run import RunFolder
+
+if TYPE_CHECKING:
+    import optuna
+    import pandas
+
+
+class Run:
+    """A snapshot: open the run again to see a search's later progress."""
+
+    def __init__(self, url: str | os.PathLike[str]) -> None:
+        self.folder = RunFolder(url)
+        self.manifest = self.folder.manifest()
+        self.state: str = self.manifest.state
+        if self.state == "running" and not is_held(self.folder):
+            # The driver may have finished between the two reads.
+            self.manifest = self.folder.manifest()
+            self.state = self.manifest.state.replace("running", "interrupted")
+        self.records = self.folder.records()
+
+    def __repr__(self) -> str:
+        return f"<Run {self.url}: {self.state}, {len(self.trials)} trials>"
+
+    @property
+    def url(self) -> str:
+        return self.folder.url
+
+    @property
+    def name(self) -> str:
+        return self.manifest.name
+
+    @property
+    def trials(self) -> list[Record]:
+        """The search's own trials, without stages, confirmation runs and baselines."""
+        return [record for record in self.records.values() if record.kind == "trial"]
+
+    @property
+    def front(self) -> list[Record]:
+        return pareto_front(self.trials)
+
+    @property
+    def best(self) -> Record | None:
+        """The winner, or the leader so far. Several objectives give one only if it leads in all."""
+        if self.manifest.winner:
+            return self.records[self.manifest.winner]
+        if len(self.manifest.objectives) > 1:
+            return self.front[0] if len(self.front) == 1 else None
+        return next(iter(ranked(self.trials)), None)
+
+    def trial(self, trial_id: str | None = None) -> Record:
+        """The trial of that id, or the best. Raises an error that says why there is none."""
+        if trial_id is not None:
+            trial_id = trial_id.zfill(4)
+            if trial_id not in self.records:
+                raise InputError(f"no trial {trial_id}; {hint(trial_id, list(self.records)[:30])}")
+            return self.records[trial_id]
+        if self.best:
+            return self.best
+        if not self.front:
+            raise SearchError(why_none(self.trials))
+        names = [objective.name for objective in self.manifest.objectives]
+        rows = [
+            f"\n  {trial.id}  " + "  ".join(f"{n} {trial.metrics[n]:.4g}" for n in names)
+            for trial in self.front
+        ]
+        raise InputError("no trial is best in every objective; choose with --trial:" + "".join(rows))
+
+    @property
+    def study(self) -> "optuna.Study":
+        from selfreg_ray.results.study import Study
+
+        return Study(self.manifest, self.trials).optuna
+
+    def rows(self) -> list[dict[str, Any]]:
+        """One flat row for each trial."""
+        rows = []
+        for trial in self.trials:
+            row = _as_json(trial)
+            for group in ("params", "metrics", "test"):
+                row |= {f"{group}.{key}": value for key, value in (row.pop(group) or {}).items()}
+            rows.append(row)
+        return rows
+
+    def dataframe(self) -> "pandas.DataFrame":
+        import pandas
+
+        return pandas.DataFrame(self.rows())
+
+    def status(self) -> dict[str, Any]:
+        """What `selfreg status --json` prints."""
+        manifest, best = self.manifest, self.best
+        status = {
+            "name": manifest.name,
+            "method": manifest.spec.method,
+            "state": self.state,
+            "objective": manifest.objectives[0].model_dump(),
+            "objectives": [objective.model_dump() for objective in manifest.objectives],
+            "best": best and _as_json(best),
+            "pareto_front": [t.id for t in self.front] if len(manifest.objectives) > 1 else None,
+            "verdict": " ".join(verdict.sentences(manifest)) or None,
+            "trials": [_as_json(trial) for trial in self.trials],
+        }
+        for kind in ("confirmation", "baseline", "stage"):
+            found = [record for record in self.records.values() if record.kind == kind]
+            status[f"{kind}_runs"] = [_as_json(r) | {"group": r.group} for r in found]
+        extras = {"confirmation", "test", "audit", "notes", "ended", "error", "seconds"}
+        return status | manifest.model_dump(include=extras)
+
+    def export(
+        self,
+        to: str | os.PathLike[str],
+        trial: str | None = None,
+        formats: Sequence[str] = ("safetensors",),
+        method: str | None = None,
+    ) -> str:
+        """Writes a trial's best model to a new folder, and returns that folder's path or URL."""
+        from selfreg_ray.results.export import export
+
+        return export(self, to, trial, formats, method)
+
+    def report(self, to: str | os.PathLike[str] = "report.html") -> str:
+        """Writes one self-contained HTML page, and returns its path or URL."""
+        from selfreg_ray.results.report import write_report
+
+        return write_report(self, to)
+
+
+def _as_json(record: Record) -> dict[str, Any]:
+    return {
+        "id": record.id,
+        "state": record.state,
+        "params": record.params,
+        "score": record.score,
+        "best_epoch": record.best_epoch,
+        "epochs": record.epochs,
+        "metrics": record.metrics,
+        "test": record.test,
+        "reason": record.reason,
+        "seconds": round(record.seconds, 2),
+    }

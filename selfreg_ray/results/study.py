@@ -1,0 +1,101 @@
+"""Keeps an Optuna study in step with the records: for sampling, for ASHA and for users."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import optuna
+from optuna.trial import TrialState
+
+from selfreg_ray.spec.ranges import Choices, Dimension, canonical
+from selfreg_ray.spec.space import Params, dimension_of
+from selfreg_ray.store.records import Manifest, Record
+
+# ASHA keeps the best third at each rung. The first rung is a sixth of the way through.
+REDUCTION = 3
+FIRST_RUNG = 1 / 6
+RANDOM_TRIALS = 4
+
+
+def _choice(value: Any) -> Any:
+    """Optuna's choices are scalars, so lists and mappings are given to it as JSON."""
+    return canonical(value) if isinstance(value, list | dict) else value
+
+
+def suggest(trial: optuna.Trial, name: str, dimension: Dimension) -> Any:
+    if isinstance(dimension, Choices):
+        options = [_choice(value) for value in dimension.choices]
+        return dimension.choices[options.index(trial.suggest_categorical(name, options))]
+    low, high, log = dimension.low, dimension.nearest(dimension.high), dimension.log
+    if dimension.integer:
+        return trial.suggest_int(name, int(low), int(high), step=int(dimension.step or 1), log=log)
+    return dimension.nearest(trial.suggest_float(name, low, high, step=dimension.step, log=log))
+
+
+class Study:
+    def __init__(self, manifest: Manifest, trials: Iterable[Record], epochs: int = 1) -> None:
+        """`epochs` is how many of a typical trial's come after its grace period."""
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        trials, search = list(trials), manifest.spec.search
+        # A resumed search must not repeat the draws that it began with.
+        seed = (search.seed + 7919 * len(trials)) % 2**32
+        sampler: optuna.samplers.BaseSampler = optuna.samplers.RandomSampler(seed)
+        if search.sampler == "tpe":
+            sampler = optuna.samplers.TPESampler(
+                seed=seed, n_startup_trials=RANDOM_TRIALS, group=True, multivariate=True
+            )
+        self.optuna = optuna.create_study(
+            study_name=manifest.name,
+            directions=[f"{objective.mode}imize" for objective in manifest.objectives],
+            sampler=sampler,
+            pruner=optuna.pruners.SuccessiveHalvingPruner(
+                min_resource=max(1, math.ceil(epochs * FIRST_RUNG)), reduction_factor=REDUCTION
+            ),
+        )
+        self._space = {name: dimension_of(value) for name, value in manifest.space.items()}
+        self._open: dict[str, optuna.Trial] = {}
+        for record in trials:
+            self._replay(record)
+
+    def ask(self, params: Params | None = None) -> optuna.Trial:
+        """A new trial, which holds `params` if they are given."""
+        if params is None:
+            return self.optuna.ask()
+        self.optuna.enqueue_trial({name: _choice(value) for name, value in params.items()})
+        trial = self.optuna.ask()
+        for name in params:
+            suggest(trial, name, self._space[name])  # type: ignore[arg-type]
+        return trial
+
+    def begin(self, record: Record, trial: optuna.Trial) -> None:
+        trial.set_user_attr("id", record.id)
+        self._open[record.id] = trial
+
+    def falls_behind(self, record: Record, epochs: int) -> bool:
+        """Tells ASHA the best score of the first `epochs`, and returns its judgement."""
+        if len(record.objectives) > 1 or epochs <= record.grace:
+            return False
+        objective, trial = record.objectives[0], self._open[record.id]
+        allowed = [epoch.metrics for epoch in record.history[:epochs] if not epoch.breach]
+        gain = max(map(objective.gain, allowed), default=-math.inf)
+        trial.report(gain if objective.mode == "max" else -gain, epochs - record.grace)
+        return epochs < record.planned_epochs and trial.should_prune()
+
+    def end(self, record: Record) -> None:
+        trial = self._open.pop(record.id)
+        # A trial that diverged or broke a guard marks its region as infeasible. Told as failed,
+        # the sampler would learn nothing from it.
+        trial.set_constraint("guard", float(record.state in ("diverged", "rejected")))
+        if record.state == "complete":
+            self.optuna.tell(trial, [record.metrics[o.name] or 0.0 for o in record.objectives])
+        else:
+            self.optuna.tell(
+                trial, state=TrialState.FAIL if record.state == "failed" else TrialState.PRUNED
+            )
+
+    def _replay(self, record: Record) -> None:
+        self.begin(record, self.ask(record.params))
+        for epochs in range(1, record.epochs + 1):
+            self.falls_behind(record, epochs)
+        if record.finished:
+            self.end(record)

@@ -1,0 +1,136 @@
+"""Compares configurations that were trained on the same fresh seeds.
+
+Intervals are Tukey's for a design blocked by seed. They hold for all pairs at once, so it does
+not matter that the winner is the one that happened to score highest.
+"""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from selfreg_ray.store.records import Comparison, Contender, Manifest, Objective, Record
+
+CONFIDENCE = 0.95
+
+
+def margin(scores: Sequence[Sequence[float]]) -> float | None:
+    """Half the width of the interval around any difference of means. Rows are configurations."""
+    rows, seeds = len(scores), len(scores[0])
+    if rows < 2 or seeds < 2:
+        return None
+    by_row = [statistics.fmean(row) for row in scores]
+    by_seed = [statistics.fmean(column) for column in zip(*scores, strict=True)]
+    overall = statistics.fmean(by_row)
+    squares = sum(
+        (score - by_row[i] - by_seed[j] + overall) ** 2
+        for i, row in enumerate(scores)
+        for j, score in enumerate(row)
+    )
+    freedom = (rows - 1) * (seeds - 1)
+    return _critical_range(rows, freedom) * math.sqrt(squares / freedom / seeds)
+
+
+def _critical_range(rows: int, freedom: int) -> float:
+    from scipy.stats import studentized_range
+
+    return float(studentized_range.ppf(CONFIDENCE, rows, freedom))
+
+
+def repeats(manifest: Manifest, records: Iterable[Record]) -> dict[str, list[Record]]:
+    """The current confirmation runs, by the trial or baseline that they repeat."""
+    groups: dict[str, list[Record]] = {}
+    for record in records:
+        if record.group and record.round == manifest.round:
+            groups.setdefault(record.group, []).append(record)
+    return groups
+
+
+def compare(groups: dict[str, list[Record]], objective: Objective, test: bool) -> Comparison:
+    """The groups' scores on the objective or, with `test`, on the test set."""
+    contenders = []
+    for name, runs in groups.items():
+        found = [(run.test if test else run.metrics) if run.usable else None for run in runs]
+        faults = [f"{run.state}: {run.reason}" for run in runs if not run.usable]
+        contenders.append(
+            Contender(
+                name=name,
+                is_baseline=runs[0].kind == "baseline",
+                scores=[(metrics or {}).get(objective.name) for metrics in found],
+                fault=faults[0] if faults else None,
+            )
+        )
+    whole = [[s for s in c.scores if s is not None] for c in contenders if c.mean is not None]
+    return Comparison(metric=objective, contenders=contenders, margin=margin(whole) if whole else None)
+
+
+def choose(comparison: Comparison) -> str | None:
+    """The finalist with the best mean. One that failed on any seed cannot win."""
+    sign = 1 if comparison.metric.mode == "max" else -1
+    gains = {
+        contender.name: sign * contender.mean
+        for contender in comparison.contenders
+        if contender.mean is not None and not contender.is_baseline
+    }
+    return max(gains, key=gains.__getitem__, default=None)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The winner's mean less another's."""
+
+    other: Contender
+    value: float | None
+    interval: tuple[float, float] | None
+    verdict: str
+
+
+def differences(comparison: Comparison, winner: str) -> list[Difference]:
+    mean = next((c.mean for c in comparison.contenders if c.name == winner), None)
+    found = []
+    for other in comparison.contenders:
+        if other.name == winner:
+            continue
+        if mean is None or other.mean is None:
+            found.append(Difference(other, None, None, other.fault or "not compared"))
+            continue
+        value, half = mean - other.mean, comparison.margin
+        if half is None:
+            found.append(Difference(other, value, None, "one seed cannot tell"))
+            continue
+        better = (value > 0) == (comparison.metric.mode == "max")
+        verdict = f"the winner is {'better' if better else 'worse'}"
+        verdict = verdict if abs(value) > half + 1e-12 else "no measurable difference"
+        found.append(Difference(other, value, (value - half, value + half), verdict))
+    return found
+
+
+def label(contender: Contender, manifest: Manifest) -> str:
+    if contender.is_baseline:
+        return contender.name
+    return f"trial {contender.name}" + (" (defaults)" * (contender.name == manifest.defaults))
+
+
+def sentences(manifest: Manifest) -> list[str]:
+    """The verdict in plain words."""
+    comparison, winner = manifest.confirmation, manifest.winner
+    if not winner:
+        return []
+    if not comparison:
+        return [f"Trial {winner} scored best. It was trained once, so its lead may be luck."]
+    seeds = len(comparison.contenders[0].scores)
+    if choose(comparison) is None:
+        return [f"Trial {winner} scored best, but no finalist held up on every fresh seed."]
+    fresh = "one fresh seed" if seeds == 1 else f"{seeds} fresh seeds"
+    lines = [f"Trial {winner} has the finalists' best {comparison.metric.name} on {fresh}."]
+    found = differences(comparison, winner)
+    for verdict, wording in (
+        ("the winner is better", "It is measurably better than {}."),
+        ("no measurable difference", "There is no measurable difference between it and {}."),
+        ("the winner is worse", "It is measurably worse than {}: use that instead."),
+        ("one seed cannot tell", "One seed cannot tell whether it differs from {}."),
+    ):
+        if names := [label(d.other, manifest) for d in found if d.verdict == verdict]:
+            listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+            lines.append(wording.format(listed))
+    return lines

@@ -1,0 +1,150 @@
+"""Reads a spec from a file, a shipped name or a mapping, and applies overrides."""
+
+import copy
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from selfreg_ray.errors import InputError
+from selfreg_ray.spec.schema import Data, Spec
+from selfreg_ray.spec.settings import explain, hint
+
+SpecLike = str | os.PathLike[str] | Mapping[str, Any] | Spec
+
+MAX_BYTES = 1_000_000
+MAX_DEPTH = 20
+MAX_VALUES = 100_000
+
+_SECRET = re.compile(r"://[^/@]*:[^/@]*@|[?&][^=&]*(sig|token|secret|key|credential)[^=&]*=", re.I)
+_PATH_KEY = re.compile(
+    rf"data\.({'|'.join(Data.model_fields)})(\.(path|images|masks|captions))?"
+    r"|params\.(\w+_)?weights(\.choices)?"
+)
+
+
+def shipped(name: str) -> Path:
+    """A wheel holds `search_spaces` and `clusters` in the package, and a checkout beside it."""
+    package = Path(__file__).parents[1]
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+def shipped_specs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped("search_spaces").glob("*.yaml"))}
+
+
+def locate(path: str | os.PathLike[str], base: Path | None = None) -> str:
+    """A URL as it is, and a local path made absolute from `base` or the current folder."""
+    path = os.fspath(path)
+    if _SECRET.search(path):
+        raise InputError(
+            "a URL holds credentials, which would be stored with the run; "
+            "give them in environment variables or the provider's own files instead"
+        )
+    if "://" in path:
+        return path
+    return os.path.abspath((base or Path()) / os.path.expanduser(path))
+
+
+def parse_yaml(text: str | bytes) -> Any:
+    """YAML 1.2, in which `1e-4` is a number and a repeated key is an error."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth = MAX_DEPTH
+    try:
+        return yaml.load(text)
+    except YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        if "depth" in str(problem):
+            problem = f"nested deeper than the limit of {MAX_DEPTH} levels"
+        elif "duplicate key" in str(problem):
+            problem = f"{problem}; keep one"
+        raise InputError(f"line {mark.line + 1}: {problem}" if mark else str(problem)) from None
+
+
+def parse_overrides(assignments: list[str]) -> dict[str, Any]:
+    """`--set KEY=VALUE` flags as a mapping from dotted keys to YAML values."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set {assignment}: write KEY=VALUE, such as params.epochs=5")
+        overrides[key.strip()] = parse_yaml(value)
+    return overrides
+
+
+def spec_label(spec: SpecLike) -> str:
+    """What messages call the spec."""
+    return os.fspath(spec) if isinstance(spec, str | os.PathLike) else "spec"
+
+
+def load_spec(spec: SpecLike, overrides: Mapping[str, Any] | None = None) -> Spec:
+    """Paths in a file start from that file; all others start from the current folder."""
+    try:
+        document = _resolve(*_read(spec))
+        for key, value in (overrides or {}).items():
+            _assign(document, key, _resolve(value, Path(), key))
+        return Spec.model_validate({k: v for k, v in document.items() if v is not None})
+    except ValidationError as error:
+        raise InputError(f"{spec_label(spec)}: {explain(error)}") from None
+    except InputError as error:
+        raise InputError(f"{spec_label(spec)}: {error}") from None
+
+
+def _read(spec: SpecLike) -> tuple[dict[str, Any], Path]:
+    if isinstance(spec, Spec):
+        return spec.model_dump(), Path()
+    if isinstance(spec, Mapping):
+        return copy.deepcopy(dict(spec)), Path()
+    path = Path(spec).expanduser()
+    base = path.parent
+    if not path.is_file():
+        specs = shipped_specs()
+        if str(spec) not in specs:
+            raise InputError(f"no such file or shipped spec; {hint(str(spec), specs)}")
+        path, base = specs[str(spec)], Path()
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"larger than the limit of {MAX_BYTES:,} bytes for a spec")
+    document = parse_yaml(path.read_bytes())
+    if not isinstance(document, dict):
+        raise InputError("a spec holds method, data and params; `selfreg init METHOD` prints one")
+    return document, base
+
+
+def _resolve(document: Any, base: Path, key: str = "") -> Any:
+    """A copy with absolute paths. Counting values also bounds what YAML aliases expand to."""
+    count = 0
+
+    def visit(value: Any, key: str, depth: int) -> Any:
+        nonlocal count
+        count += 1
+        if count > MAX_VALUES or depth > MAX_DEPTH:
+            raise InputError(f"past the limit of {MAX_VALUES:,} values or {MAX_DEPTH} levels")
+        if isinstance(value, Mapping):
+            prefix = f"{key}." if key else ""
+            return {str(k): visit(v, f"{prefix}{k}", depth + 1) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [visit(item, key, depth + 1) for item in value]
+        if isinstance(value, str | os.PathLike) and _PATH_KEY.fullmatch(key):
+            return value if key.endswith(("_size", "holdout")) else locate(value, base)
+        if key == "method" and isinstance(value, str) and ".py:" in value:
+            file, _, name = value.rpartition(":")
+            return f"{locate(file, base)}:{name}"
+        return value
+
+    return visit(document, key, 0)
+
+
+def _assign(document: dict[str, Any], dotted: str, value: Any) -> None:
+    *parents, last = dotted.split(".")
+    for depth, key in enumerate(parents):
+        if depth == 1 and parents[0] == "data" and isinstance(document.get(key), str):
+            document[key] = {"path": document[key]}
+        if not isinstance(document.get(key), dict):
+            document[key] = {}
+        document = document[key]
+    document[last] = value

@@ -1,0 +1,136 @@
+"""The sections of a spec."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+
+from selfreg_ray.spec.ranges import Strict
+from selfreg_ray.spec.settings import hint, setting
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([smhd])(?:ec|in|r|our|ay|econd|inute)?s?", value)
+    if not match:
+        raise ValueError(f"write a time as 90s, 30m, 12h or 2d, not {value!r}")
+    return float(match[1]) * _UNITS[match[2]]
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _with_path(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str) else value
+
+
+Duration = Annotated[
+    float, Field(gt=0), BeforeValidator(_seconds, json_schema_input_type=float | str)
+]
+Names = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=list[str] | str)]
+
+
+class Section(Strict):
+    @model_validator(mode="before")
+    @classmethod
+    def _name_unknown_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key '{key}'; {hint(str(key), cls.model_fields)}")
+        return given
+
+
+class Source(Section):
+    """One set of images. A plain path or URL is short for `{path: ...}`."""
+
+    path: str = setting(..., "A folder, list file, CSV, idx, .mat, .npz or COCO JSON file.")
+    split: str | None = setting(None, "Part to take from a folder that holds several.")
+    limit: PositiveInt | None = setting(None, "Use a fixed sample of at most this many images.")
+    size: PositiveInt | None = setting(None, "Side that these images are decoded to.")
+    images: str | None = setting(None, "Folder that the paths in a list file start from.")
+    masks: str | None = setting(None, "Folder of foreground masks, named as the images are.")
+    captions: str | None = setting(None, "COCO captions file, if not beside the instances file.")
+    classes: list[str] | None = setting(None, "Use these classes only.")
+    multi_label: Literal["drop", "rarest"] = setting(
+        "drop", "What a COCO image with several of the classes gets: dropped, or the rarest."
+    )
+
+
+Given = Annotated[Source, BeforeValidator(_with_path, json_schema_input_type=Source | str)]
+
+
+class Data(Section):
+    source: Given | None = setting(None, "Training images.")
+    target: Given | None = setting(None, "Images of the target domain. Labels are never read.")
+    styles: Given | None = setting(None, "Pictures whose colours and textures are borrowed.")
+    contents: Given | None = setting(None, "Photos that the style decoder learns to redraw.")
+    validation: Given | None = setting(None, "Labelled images that the search may tune on.")
+    test: Given | None = setting(None, "Scored once the winner is fixed.")
+    image_size: int = setting(224, "Side of the square that networks see.", ge=8, le=4096)
+    load_size: int | None = setting(
+        None, "Side that images are decoded to before cropping. Default: image_size.", le=4096
+    )
+    holdout: float = setting(0.1, "Share of training images kept for scoring.", gt=0, le=0.5)
+
+    @model_validator(mode="after")
+    def _check(self) -> "Data":
+        if self.load_size is not None and self.load_size < self.image_size:
+            raise ValueError("load_size must be at least image_size")
+        return self
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        return {role: value for role, value in self if isinstance(value, Source)}
+
+
+class Search(Section):
+    trials: int = setting(20, "Configurations to try.", ge=1, le=100_000)
+    time: Duration | None = setting(None, "Time budget, confirmation included: 90s, 30m, 12h, 2d.")
+    seed: int = setting(0, "Seeds the sampler, the hold-out and the trials.", ge=0, lt=2**32)
+    objective: Names = setting([], "Metric or metrics to optimise. Default: the method's own.")
+    sampler: Literal["tpe", "random"] = setting("tpe", "How configurations are drawn.")
+    prune: bool = setting(True, "Stop trials that fall behind (ASHA).")
+    parallel: PositiveInt | None = setting(None, "Trials at once. Default: as many as fit.")
+    confirm: int = setting(3, "Finalists to train again on fresh seeds; 0 for none.", ge=0)
+    confirm_seeds: int = setting(3, "Fresh seeds for each finalist.", ge=1)
+    keep: int = setting(5, "Best trials whose weights are kept.", ge=1)
+    audit: int = setting(20, "With data.test, further trials kept until they are scored.", ge=0)
+    checkpoint_every: Duration = setting(300, "Longest time between checkpoints within an epoch.")
+
+
+class Resources(Section):
+    workers: PositiveInt = setting(1, "Data-parallel processes a trial.")
+    cpus: PositiveInt = setting(1, "CPUs, and threads, a worker.")
+    gpus: Literal["auto"] | Annotated[float, Field(ge=0, le=1)] = setting(
+        "auto", "Share of a card a worker, from 0 to 1. auto packs trials by measured memory."
+    )
+    engine: Literal["auto", "train"] = setting(
+        "auto", "train runs even one-worker trials on Ray Train's TorchTrainer."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_card_a_worker(cls, given: Any) -> Any:
+        gpus = given.get("gpus") if isinstance(given, dict) else None
+        if isinstance(gpus, int | float) and gpus > 1:
+            raise ValueError(f"a worker uses one card; write workers: {gpus:g} and gpus: 1")
+        return given
+
+    @property
+    def on_train(self) -> bool:
+        return self.workers > 1 or self.engine == "train"
+
+
+class Spec(Section):
+    method: str = setting(..., "A built-in method, FILE.py:Class or module:Class.")
+    data: Data
+    params: dict[str, Any] = setting({}, "Fixed values, ranges and choices.")
+    constraints: list[Annotated[str, Field(max_length=200)]] = setting(
+        [], "Comparisons that every configuration must meet."
+    )
+    search: Search = Search()
+    resources: Resources = Resources()

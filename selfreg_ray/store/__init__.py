@@ -1,0 +1,1 @@
+"""A run's folder, on any file system that fsspec reaches."""

@@ -1,0 +1,174 @@
+"""What a run stores as JSON: a manifest, and one record for each training."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from selfreg_ray.spec.schema import Spec
+
+FORMAT_VERSION = 1
+
+# None stands for NaN and infinity, which JSON cannot hold.
+Metrics = dict[str, float | None]
+State = Literal["pending", "running", "complete", "pruned", "diverged", "rejected", "failed"]
+
+
+def finite(metrics: dict[str, Any]) -> Metrics:
+    return {name: float(v) if math.isfinite(v) else None for name, v in metrics.items()}
+
+
+class Objective(BaseModel):
+    name: str
+    mode: Literal["max", "min"]
+
+    def gain(self, metrics: Metrics) -> float:
+        """The value with its sign set so that more is better."""
+        value = metrics.get(self.name)
+        if value is None:
+            return -math.inf
+        return value if self.mode == "max" else -value
+
+
+def dominates(one: Metrics, other: Metrics, objectives: Sequence[Objective]) -> bool:
+    """No worse in any objective, and better in at least one."""
+    pairs = [(objective.gain(one), objective.gain(other)) for objective in objectives]
+    return all(a >= b for a, b in pairs) and any(a > b for a, b in pairs)
+
+
+class Epoch(BaseModel):
+    metrics: Metrics
+    losses: Metrics = {}
+    # Why this epoch may not be chosen, if it breaks one of the method's guards.
+    breach: str | None = None
+    # Whether it was the best so far when it ended.
+    is_best: bool = False
+    time: float
+
+
+class Record(BaseModel):
+    """One training. Its checkpoints count only once they are named here."""
+
+    id: str
+    kind: Literal["trial", "stage", "confirmation", "baseline"]
+    # Confirmation runs name the trial that they repeat; baselines name what they are.
+    group: str | None = None
+    round: int = 0
+    method: str
+    params: dict[str, Any] = {}
+    settings: dict[str, Any]
+    seed: int
+    objectives: list[Objective]
+    # The name that the method knows a shared stage by, to that stage's record.
+    stages: dict[str, str] = {}
+    # Epochs that must pass before the trial may be stopped early.
+    grace: int = 0
+    state: State = "pending"
+    reason: str | None = None
+    history: list[Epoch] = []
+    best_epoch: int | None = None
+    # The model at `best_epoch`, and everything needed to go on from `step`.
+    weights: str | None = None
+    checkpoint: str | None = None
+    step: int = 0
+    created: float
+    seconds: float = 0
+    restarts: int = 0
+    # Peak memory, as a share of the card's.
+    gpu_memory: float = 0
+    test: Metrics | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.state not in ("pending", "running")
+
+    @property
+    def usable(self) -> bool:
+        return self.best_epoch is not None and self.state in ("running", "complete", "pruned")
+
+    @property
+    def epochs(self) -> int:
+        return len(self.history)
+
+    @property
+    def planned_epochs(self) -> int:
+        return int(self.settings["epochs"])
+
+    @property
+    def metrics(self) -> Metrics:
+        return {} if self.best_epoch is None else self.history[self.best_epoch].metrics
+
+    @property
+    def score(self) -> float | None:
+        return self.metrics.get(self.objectives[0].name)
+
+    @property
+    def gain(self) -> float:
+        return self.objectives[0].gain(self.metrics)
+
+
+class Fingerprint(BaseModel):
+    """What a set of images held when the run began."""
+
+    count: int
+    images: str
+    annotations: str | None = None
+
+
+class Contender(BaseModel):
+    """A finalist or the baseline, with one score for each fresh seed."""
+
+    name: str
+    is_baseline: bool
+    scores: list[float | None]
+    fault: str | None = None
+
+    @property
+    def mean(self) -> float | None:
+        found = [score for score in self.scores if score is not None]
+        return sum(found) / len(found) if len(found) == len(self.scores) else None
+
+
+class Comparison(BaseModel):
+    metric: Objective
+    contenders: list[Contender]
+    # Half the width of the 95% interval around each difference. One seed gives none.
+    margin: float | None
+
+
+class Audit(BaseModel):
+    trials: int
+    rank_correlation: float | None
+    # The trial that the test set would have chosen, and how far the winner is behind it.
+    oracle: str
+    cost: float
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    name: str
+    spec: Spec
+    # The searched parameters, with each range typed as its setting is.
+    space: dict[str, dict[str, Any]]
+    objectives: list[Objective]
+    test_metric: Objective | None = None
+    data: dict[str, Fingerprint]
+    versions: dict[str, str]
+    state: Literal["running", "finished", "failed"] = "running"
+    phase: Literal["search", "confirmation", "test"] = "search"
+    error: str | None = None
+    # Facts that qualify the result; every output repeats them.
+    notes: list[str] = []
+    # The trial that holds the paper's values, if the space includes a valid point near them.
+    defaults: str | None = None
+    # Counts extensions, so that each is confirmed on seeds that have chosen nothing yet.
+    round: int = 0
+    winner: str | None = None
+    confirmation: Comparison | None = None
+    test: Comparison | None = None
+    audit: Audit | None = None
+    # Why the search drew fewer trials than it was allowed.
+    ended: str | None = None
+    created: float
+    seconds: float = 0

@@ -1,0 +1,149 @@
+"""The training loop: the same code in a Tune actor, on Ray Train's workers, and in a test."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from selfreg_ray.data.png import grid, to_png
+from selfreg_ray.errors import InputError
+from selfreg_ray.methods import Method, Step
+from selfreg_ray.methods.workers import Workers
+from selfreg_ray.seeds import derive_seed
+from selfreg_ray.store.records import Epoch, dominates, finite
+from selfreg_ray.training.checkpoint import dump_model, dump_state
+from selfreg_ray.training.job import Job, Report
+from selfreg_ray.training.setup import autocast, build, peak_gpu_memory
+
+# Reading a loss waits for the card, and workers must agree to stop, so both happen this seldom.
+CHECK_EVERY = 16
+NOT_FINITE = "the score is not finite"
+
+
+class Loop:
+    """Iterating trains from the record's checkpoint, and yields a report with each new one."""
+
+    def __init__(self, job: Job, workers: Workers, stop: Callable[[], bool] = lambda: False):
+        self._reported = time.monotonic()
+        self._job, self._workers, self._stop = job, workers, stop
+        self._record = job.record
+        self._best = job.record.metrics
+        self.method: Method[Any] = build(job, workers)
+        settings = self.method.settings
+        self.epoch_steps = settings.epoch_steps or max(
+            1, self.method.epoch_size // settings.batch_size
+        )
+        self.total_steps: int = settings.epochs * self.epoch_steps
+        self._names: list[str] = []
+        self._unread: list[Tensor] = []
+        self._sums: list[Tensor] = []
+
+    def __iter__(self) -> Iterator[Report]:
+        alone_on_cpu = self._workers.count == 1 and self._workers.device.type == "cpu"
+        check_every = 1 if alone_on_cpu else CHECK_EVERY
+        for index in range(self._record.step, self.total_steps):
+            self.step(index)
+            done = index + 1
+            ends_epoch = done % self.epoch_steps == 0
+            if not ends_epoch and done % check_every:
+                continue
+            if fault := self._read_losses(done):
+                yield self._finish(Report(done, state="diverged", reason=fault))
+                return
+            if any(self._workers.gather_objects(self._stop())):
+                return
+            if ends_epoch:
+                report = self.end_epoch(done)
+                yield report
+                if report.state:
+                    return
+            elif time.monotonic() - self._reported >= self._job.checkpoint_every:
+                yield self._finish(Report(done))
+
+    def step(self, index: int) -> None:
+        method, workers, seed = self.method, self._workers, self._record.seed
+        if not method.training:
+            method.train()
+        # Dropout and its like draw from the global generator, which so needs no checkpoint.
+        generators = torch.cuda.default_generators
+        on_card = workers.device.type == "cuda"
+        generator = generators[workers.device.index] if on_card else torch.default_generator
+        generator.manual_seed(derive_seed(seed, "layers", index, workers.rank))
+        step = Step(
+            index=index,
+            epoch=index // self.epoch_steps,
+            progress=index / self.total_steps,
+            batch_size=method.settings.batch_size,
+            seed=seed,
+            workers=workers,
+        )
+        with autocast(workers.device):
+            losses = method.step(step)
+        self._names = list(losses)
+        if losses:
+            self._unread.append(torch.stack([v.detach().float() for v in losses.values()]))
+
+    def end_epoch(self, done: int) -> Report:
+        method, objectives = self.method, self._record.objectives
+        number, last = done // self.epoch_steps - 1, done == self.total_steps
+        # Each worker has BatchNorm statistics of its own shares; all must score one model.
+        averaged = [b for name, b in method.named_buffers() if ".running_" in name]
+        self._workers.average_(averaged)
+        with torch.no_grad():
+            evaluation = method.eval().evaluate(number)
+            report = Report(done)
+            if last or evaluation.collapsed or (number + 1).bit_count() == 1:
+                report.pictures = {
+                    tag: picture.tolist() if picture.dim() == 1 else to_png(grid(picture))
+                    for tag, picture in method.pictures().items()
+                }
+        for objective in objectives:
+            if objective.name not in evaluation.metrics:
+                raise InputError(f"the method's evaluate() gives no {objective.name}")
+        metrics = finite(evaluation.metrics)
+        scored = all(metrics[objective.name] is not None for objective in objectives)
+        breach = evaluation.breach or (None if scored else NOT_FINITE)
+        report.epoch = Epoch(
+            metrics=metrics, losses=self._mean_losses(), breach=breach, time=time.time()
+        )
+        beaten = not method.keeps_last and dominates(self._best, metrics, objectives)
+        if not breach and not beaten:
+            self._best, report.epoch.is_best = metrics, True
+            if self._workers.rank == 0 and (last or not method.keeps_last):
+                report.weights = f"checkpoints/{self._record.id}/epoch-{number}.safetensors"
+                report.files[report.weights] = dump_model(method.export())
+        if evaluation.collapsed or (last and not self._best):
+            report.state = "diverged" if breach == NOT_FINITE else "rejected"
+            report.reason = breach
+        elif last:
+            report.state = "complete"
+        return self._finish(report)
+
+    def _finish(self, report: Report) -> Report:
+        if not report.state and self._workers.rank == 0:
+            report.checkpoint = f"checkpoints/{self._record.id}/step-{report.step}.safetensors"
+            report.files[report.checkpoint] = dump_state(self.method)
+        report.gpu_memory = peak_gpu_memory(self._workers.device)
+        now = time.monotonic()
+        report.seconds, self._reported = now - self._reported, now
+        return report
+
+    def _read_losses(self, done: int) -> str | None:
+        """Names the first loss since the last reading that was not finite, if there is one."""
+        if not self._unread:
+            return None
+        losses = torch.stack(self._unread)
+        self._workers.average_([losses])
+        losses, self._unread = losses.cpu(), []
+        self._sums.append(losses)
+        for row, column in (~losses.isfinite()).nonzero()[:1].tolist():
+            step = done - len(losses) + row
+            return f"the {self._names[column]} loss became {losses[row, column]} at step {step}"
+        return None
+
+    def _mean_losses(self) -> dict[str, float | None]:
+        means = torch.cat(self._sums).mean(0).tolist() if self._sums else []
+        self._sums = []
+        return finite(dict(zip(self._names, means, strict=True)))

@@ -1,0 +1,50 @@
+"""Scores a kept model on the test set. No other code in a search gives that set to a model."""
+
+import json
+
+import numpy as np
+import safetensors.numpy
+import torch
+
+from selfreg_ray.data.images import Images, LabelledImages
+from selfreg_ray.methods import Model
+from selfreg_ray.methods.context import infer
+from selfreg_ray.methods.workers import Workers
+from selfreg_ray.store.records import finite
+from selfreg_ray.store.run import RunFolder
+from selfreg_ray.training.checkpoint import restore_model
+from selfreg_ray.training.job import Job, Report
+from selfreg_ray.training.setup import open_data
+
+EMBEDDED_IMAGES = 300
+
+
+def score(job: Job, device: torch.device) -> Report:
+    record, data = job.record, open_data(job)
+    assert record.weights
+    torch.set_num_threads(job.resources.cpus)
+    model = restore_model(RunFolder(job.run, patient=True).read(record.weights), device)
+    report = Report(state=record.state, test={})
+    if "test" in data and model.headline:
+        report.test = finite(model.evaluate(data["test"], data.get("source")))
+        report.test_metric = model.headline
+    if job.embedding and (content := _embeddings(model, data)):
+        report.files[f"embeddings/{record.id}.safetensors"] = content
+    return report
+
+
+def _embeddings(model: Model, data: dict[str, Images]) -> bytes | None:
+    """Features of a sample of each domain, with the domain and the class of each row."""
+    roles = [role for role in ("source", "test" if "test" in data else "target") if role in data]
+    if not roles or model.embed(data[roles[0]].take(np.arange(1), model.device)) is None:
+        return None
+    features, rows = [], []
+    for role in roles:
+        images = data[role].sample(EMBEDDED_IMAGES)
+        features.append(infer(lambda x, _: model.embed(x), images, Workers(model.device)))  # type: ignore[arg-type,return-value]
+        if isinstance(images, LabelledImages):
+            rows += [(role, images.classes[label]) for label in images.labels]
+        else:
+            rows += [(role, "unlabelled")] * len(images)
+    tensors = {"features": torch.cat(features).float().numpy()}
+    return safetensors.numpy.save(tensors, {"rows": json.dumps(rows)})

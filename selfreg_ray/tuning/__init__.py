@@ -1,0 +1,1 @@
+"""Ray Tune, Optuna and Ray Train. Only this package imports Ray."""

@@ -1,0 +1,45 @@
+"""Draws configurations that are valid and have not been tried."""
+
+import functools
+import random
+
+import optuna
+from optuna.trial import TrialState
+
+from selfreg_ray.results.study import Study, suggest
+from selfreg_ray.tuning.preparation import Search
+from selfreg_ray.spec.ranges import canonical
+from selfreg_ray.spec.space import Params
+from selfreg_ray.store.records import Manifest, Record
+
+# TPE favours what scored well, so in a small space it soon offers only repeats.
+_SAMPLER_TRIES = 8
+
+
+class Sampler(Study):
+    def __init__(self, search: Search, manifest: Manifest, trials: list[Record]) -> None:
+        reference = search.reference
+        super().__init__(manifest, trials, reference.epochs - search.method.grace(reference))
+        self._search = search
+        self._seen = {canonical(trial.params) for trial in trials}
+
+    def draw(self) -> tuple[Params, optuna.Trial] | None:
+        """None when the space is used up."""
+        drawn = self._draw()
+        if drawn:
+            self._seen.add(canonical(drawn[0]))
+        return drawn
+
+    def _draw(self) -> tuple[Params, optuna.Trial] | None:
+        space = self._search.space
+        if not self._seen:
+            return self._search.first, self.ask(self._search.first)
+        for _ in range(_SAMPLER_TRIES):
+            trial = self.ask()
+            params = space.draw(functools.partial(suggest, trial))
+            if canonical(params) not in self._seen and not space.problem(params):
+                return params, trial
+            self.optuna.tell(trial, state=TrialState.FAIL)
+        rng = random.Random(f"{self._search.spec.search.seed} {len(self._seen)}")
+        unseen = space.unseen(self._seen, rng)
+        return None if unseen is None else (unseen, self.ask(unseen))

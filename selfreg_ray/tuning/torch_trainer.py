@@ -1,0 +1,86 @@
+"""Builds Ray Train's TorchTrainer for a trial."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import torch
+import torch.distributed as dist
+from ray.train import RunConfig, ScalingConfig
+from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch.config import _TorchBackend
+
+from selfreg_ray.methods.workers import Workers
+from selfreg_ray.spec.schema import Resources
+from selfreg_ray.training.setup import local_device
+
+
+def torch_trainer(
+    loop: Callable[[dict[str, Any]], None],
+    config: dict[str, Any],
+    resources: Resources,
+    gpus: float,
+    run: RunConfig | None,
+) -> TorchTrainer:
+    per_worker = {"CPU": float(resources.cpus)} | ({"GPU": gpus} if gpus else {})
+    return TorchTrainer(
+        loop,
+        train_loop_config=config,
+        scaling_config=ScalingConfig(
+            num_workers=resources.workers, use_gpu=gpus > 0, resources_per_worker=per_worker
+        ),
+        torch_config=_Config(),
+        run_config=run,
+    )
+
+
+def train_workers(gpus: float) -> Workers:
+    """Called on a worker of Ray Train."""
+    return Workers.of_process_group(local_device(gpus))
+
+
+class _Backend(_TorchBackend):
+    """Workers of one node meet through a file: torch's TCP store listens on every interface."""
+
+    folder: str | None = None
+
+    def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
+        nodes = worker_group.execute(_node)
+        wanted = worker_group.get_resources_per_worker().get("GPU")
+        backend = "nccl" if wanted and all(has_cuda for _, has_cuda in nodes) else "gloo"
+        if len({node for node, _ in nodes}) > 1:
+            super().on_start(worker_group, TorchConfig(backend))
+            return
+        self.folder = worker_group.execute_single(0, tempfile.mkdtemp)
+        joining = [
+            worker_group.execute_single_async(
+                rank,
+                dist.init_process_group,
+                backend=backend,
+                init_method=f"file://{os.path.join(str(self.folder), 'store')}",
+                rank=rank,
+                world_size=len(nodes),
+            )
+            for rank in range(len(nodes))
+        ]
+        ray.get(joining)
+
+    def on_shutdown(self, worker_group: Any, backend_config: TorchConfig) -> None:
+        super().on_shutdown(worker_group, backend_config)
+        if self.folder:
+            worker_group.execute_single(0, shutil.rmtree, self.folder, ignore_errors=True)
+
+
+def _node() -> tuple[str, bool]:
+    return ray.get_runtime_context().get_node_id(), torch.cuda.is_available()
+
+
+@dataclass
+class _Config(TorchConfig):
+    @property
+    def backend_cls(self) -> type[_Backend]:
+        return _Backend
