@@ -19,6 +19,8 @@ def to_csv(rows: Sequence[Mapping[str, Any]]) -> str:
 def _text(value: Any) -> Any:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
-    if isinstance(value, str) and (value.lstrip()[:1] in tuple("=+-@") or value[:1] in tuple("\t\r")):
+    if isinstance(value, str) and (
+        value.lstrip()[:1] in tuple("=+-@") or value[:1] in tuple("\t\r")
+    ):
         return f"'{value}"
     return value

@@ -41,7 +41,7 @@ class Pixels:
     """A listing's images at one size. Those too large for the cache are decoded when asked for."""
 
     def __init__(self, listing: Listing, size: int, masks: bool = False) -> None:
-        self._listing, self._read = listing, read_mask if masks else read_image
+        self.listing, self._read = listing, read_mask if masks else read_image
         self.shape = (len(listing), size, size, 1 if masks else 3)
         self.nbytes = int(np.prod(self.shape))
         self._ahead: dict[bytes, Future[np.ndarray]] = {}
@@ -70,9 +70,9 @@ class Pixels:
 
     def _decode(self, rows: np.ndarray) -> np.ndarray:
         def one(row: int) -> np.ndarray:
-            return self._read(self._listing, row, self.shape[1])[0]
+            return self._read(self.listing, row, self.shape[1])[0]
 
-        return np.stack(list(in_parallel(self._listing, one, rows.tolist())))
+        return np.stack(list(in_parallel(self.listing, one, rows.tolist())))
 
     def _open(self, entry: Path) -> tuple[np.ndarray, np.ndarray | None]:
         digests = np.load(entry / "digests.npy")
@@ -90,7 +90,7 @@ class Pixels:
     def _build(self, entry: Path) -> None:
         def one(row: int) -> tuple[np.ndarray, bytes] | DecodeError:
             try:
-                return self._read(self._listing, row, self.shape[1])
+                return self._read(self.listing, row, self.shape[1])
             except DecodeError as error:
                 return error
 
@@ -100,9 +100,9 @@ class Pixels:
         if self._fits(entry):
             _evict(entry, cache_limit() - self.nbytes)
             array = np.lib.format.open_memmap(entry / "pixels.npy", "w+", np.uint8, self.shape)
-        digests = np.zeros(len(self._listing), f"S{DIGEST_BYTES}")
+        digests = np.zeros(len(self.listing), f"S{DIGEST_BYTES}")
         faults = []
-        for row, result in enumerate(in_parallel(self._listing, one, range(len(digests)))):
+        for row, result in enumerate(in_parallel(self.listing, one, range(len(digests)))):
             if isinstance(result, DecodeError):
                 faults.append(str(result))
                 continue
@@ -111,7 +111,7 @@ class Pixels:
                 array[row] = result[0]
         if faults:
             shutil.rmtree(entry)
-            _fail_on(self._listing.faults + faults)
+            _fail_on(self.listing.faults + faults)
         if array is not None:
             array.flush()
         np.save(entry / "digests.npy", digests)
@@ -124,7 +124,6 @@ def _fail_on(faults: list[str]) -> None:
 
 
 def _array_digest(array: np.ndarray) -> str:
-
 
     return f"{array.shape} {zlib.crc32(np.ascontiguousarray(array).data)}"
 

@@ -16,6 +16,12 @@ def random_invert(images: Tensor, draws: Draws, probability: float) -> Tensor:
     return torch.where(draws.chance(len(images), probability), 1 - images, images)
 
 
+def random_tint(images: Tensor, draws: Draws, strength: float) -> Tensor:
+    """Maps each channel onto a random part of 0..1, which gives even grey images a colour."""
+    lost = draws.uniform(len(images), 3, 1, 1, high=strength)
+    return torch.addcmul(lost * draws.uniform(len(images), 3, 1, 1), images, 1 - lost)
+
+
 def shift_hue(images: Tensor, shift: Tensor) -> Tensor:
     """Turns the HSV hue by `shift` turns, shaped N,1,1,1, without leaving RGB."""
     red, green, blue = images.split(1, 1)
@@ -54,8 +60,6 @@ def colour_jitter(
 def corrupt(images: Tensor, draws: Draws) -> Tensor:
     """A mild, fixed mix of tint, lost contrast, blur and noise, to score robustness with."""
     count, _, side, _ = images.shape
-    dark = draws.uniform(count, 3, 1, 1, high=0.4)
-    light = draws.uniform(count, 3, 1, 1, low=0.6)
     blurred = gaussian_blur(images, draws.uniform(count, low=0.1, high=max(side / 32, 0.2)))
     noise = draws.normal(count, *images.shape[1:]) * draws.uniform(count, 1, 1, 1, high=0.1)
-    return (dark + blurred * (light - dark) + noise).clamp_(0, 1)
+    return (random_tint(blurred, draws, 0.6) + noise).clamp_(0, 1)

@@ -27,7 +27,9 @@ _PICTURES = (
 def generate(name: str, split: str) -> Listing:
     if name not in _SETS:
         raise InputError(f"no generated set '{name}'; {hint(name, _SETS)}")
-    return _SETS[name](f"generated://{name}/{split}", split, np.random.default_rng(derive_seed(name, split)))
+    return _SETS[name](
+        f"generated://{name}/{split}", split, np.random.default_rng(derive_seed(name, split))
+    )
 
 
 def _bundled(package: str, folder: str) -> Path:
@@ -93,12 +95,23 @@ def _captioned_digits(name: str, split: str, rng: np.random.Generator) -> Listin
 def _blobs(name: str, split: str, rng: np.random.Generator, striped: bool) -> Listing:
     """A brown or a striped ellipse on a greenish photo, with its mask."""
     count = 300 if split == "train" else 60
-    y, x = np.mgrid[:SIDE, :SIDE, ][:, None, :, :, None] / SIDE
+    y, x = (
+        np.mgrid[
+            :SIDE,
+            :SIDE,
+        ][:, None, :, :, None]
+        / SIDE
+    )
 
     def drawn(low: float, high: float) -> np.ndarray:
         return rng.uniform(low, high, (count, 1, 1, 1))
 
-    inside = np.hypot((x - drawn(0.35, 0.65)) / drawn(0.22, 0.35), (y - drawn(0.35, 0.65)) / drawn(0.2, 0.3)) < 1
+    inside = (
+        np.hypot(
+            (x - drawn(0.35, 0.65)) / drawn(0.22, 0.35), (y - drawn(0.35, 0.65)) / drawn(0.2, 0.3)
+        )
+        < 1
+    )
     coat = drawn(0.7, 1.1) * np.array([0.7, 0.3, 0.15])
     if striped:
         coat = 0.5 + 0.45 * np.sign(np.sin(np.pi * (x * SIDE + 0.5) / 2))

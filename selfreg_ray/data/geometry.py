@@ -48,7 +48,9 @@ def random_affine(
     return warped.contiguous(memory_format=torch.channels_last)
 
 
-def crop_boxes(draws: Draws, count: int, views: int, side: int, area: tuple[float, float]) -> Tensor:
+def crop_boxes(
+    draws: Draws, count: int, views: int, side: int, area: tuple[float, float]
+) -> Tensor:
     """Top, left, height and width, shaped count,views,4, as RandomResizedCrop draws them.
 
     The first of ten attempts that fits is taken, or else the whole image.
@@ -78,7 +80,9 @@ def resized_crops(images: Tensor, boxes: Tensor, size: int, mirror: Tensor) -> T
     return crops.view(count, views, size, channels, size).transpose(2, 3).contiguous().clamp_(0, 1)
 
 
-def _resampling(start: Tensor, length: Tensor, side: int, size: int, mirror: Tensor | None) -> Tensor:
+def _resampling(
+    start: Tensor, length: Tensor, side: int, size: int, mirror: Tensor | None
+) -> Tensor:
     """Pillow's bicubic weights from `side` pixels to `size`, shaped N,views,size,side."""
     start, length = start[..., None, None], length[..., None, None]
     source = torch.arange(side, device=start.device) + 0.5 - start

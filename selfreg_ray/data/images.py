@@ -66,6 +66,10 @@ class LabelledImages(Images):
     classes: list[str]
     captions: np.ndarray | None
 
+    @property
+    def names(self) -> list[str]:
+        return [self.pixels.listing.names[row] for row in self.rows]
+
     def subset(self, indices: np.ndarray) -> Self:
         captions = None if self.captions is None else self.captions[indices]
         return dataclasses.replace(

@@ -26,6 +26,7 @@ class AugmentSettings(Settings):
     shift: float = setting(0, "Largest move, as a share of the side.", ge=0, le=0.5)
     zoom: tuple[float, float] = setting((1, 1), "Smallest and largest scale, such as [0.8, 1.1].")
     jitter: float = setting(0, "Strength of brightness, contrast and colour changes.", ge=0, le=1)
+    tint: float = setting(0, "Most that a colour channel's range is narrowed by.", ge=0, lt=1)
     invert: float = setting(
         0, "Share of images made negatives. Harms unless the test domain has such.", ge=0, le=1
     )
@@ -114,6 +115,8 @@ class ClassifierMethod(Method[C]):
             )
         if settings.invert:
             images = colour.random_invert(images, draws, settings.invert)
+        if settings.tint:
+            images = colour.random_tint(images, draws, settings.tint)
         if jitter := settings.jitter:
             images = colour.colour_jitter(images, draws, (jitter, jitter, jitter, jitter / 4))
         return images

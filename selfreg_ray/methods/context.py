@@ -53,6 +53,8 @@ class Context:
     # The settings of the search's first trial. Objectives read these, so that no searched
     # value changes how a trial is scored.
     reference: Any
+    # The names of the metrics that this search optimises.
+    objectives: list[str]
     stages: Mapping[str, Any]
     workers: Workers
 
@@ -93,7 +95,9 @@ class Step:
     @functools.cached_property
     def random(self) -> Draws:
         workers = self.workers
-        return Draws(derive_seed(self.seed, self.index), workers.device, workers.rank, workers.count)
+        return Draws(
+            derive_seed(self.seed, self.index), workers.device, workers.rank, workers.count
+        )
 
     def images(self, images: Images) -> Tensor:
         """This worker's share of the step's batch: float RGB in 0..1, at the decoded size."""

@@ -80,5 +80,7 @@ def model_type(name: str) -> type[Model]:
         if name not in MODEL_TYPES:
             load_method(method)
     if name not in MODEL_TYPES:
-        raise InputError(f"this model's class, {name}, is your own; name it: --method FILE.py:Class")
+        raise InputError(
+            f"this model's class, {name}, is your own; name it: --method FILE.py:Class"
+        )
     return MODEL_TYPES[name]

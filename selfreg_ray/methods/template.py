@@ -33,14 +33,21 @@ def template(name: str) -> str:
     ]
     for role, need in method.roles.items():
         lines.append(_line(Data, role, f"data/{role}", need.required))
-    lines += [_line(Data, key, active=key == "image_size") for key in ("image_size", "load_size", "holdout")]
+    lines += [
+        _line(Data, key, active=key == "image_size")
+        for key in ("image_size", "load_size", "holdout")
+    ]
     lines += ["", "# A value is fixed. {low, high, log, step} or {choices} is searched.", "params:"]
     for key, field in method.settings_type.model_fields.items():
         searched = declared(field, "search")
         values = {k: f.default for k, f in method.settings_type.model_fields.items()}
         active = bool(searched) and holds(declared(field, "when"), values)
         lines.append(_line(method.settings_type, key, searched or None, active))
-    lines += ["", "search:", *(_line(Search, key, active=key == "trials") for key in Search.model_fields)]
+    lines += [
+        "",
+        "search:",
+        *(_line(Search, key, active=key == "trials") for key in Search.model_fields),
+    ]
     lines += ["", "resources:"]
     lines += [_line(Resources, key, active=key == "gpus") for key in Resources.model_fields]
     return "\n".join(lines)

@@ -16,7 +16,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from selfreg_ray.spec.ranges import canonical
 from selfreg_ray.store.files import Folder
-from selfreg_ray.store.records import Manifest, Record
+from selfreg_ray.store.records import Epoch, Manifest, Record
 
 FOLDER = "tensorboard"
 _NOT_USED = "(not used)"
@@ -36,14 +36,18 @@ def merged_experiment(manifests: list[Manifest]) -> bytes:
         ranges = [manifest.space[name] for manifest in manifests if name in manifest.space]
         info = experiment.hparam_infos.add(name=name, type=api_pb2.DATA_TYPE_STRING)
         if all(map(_is_numeric, ranges)):
-            ends = [v for given in ranges for v in given.get("choices") or (given["low"], given["high"])]
+            ends = [
+                v for given in ranges for v in given.get("choices") or (given["low"], given["high"])
+            ]
             info.type = api_pb2.DATA_TYPE_FLOAT64
             info.domain_interval.min_value, info.domain_interval.max_value = min(ends), max(ends)
         elif all("choices" in given for given in ranges):
             cells = [_cell(given, choice) for given in ranges for choice in given["choices"]]
             cells += [_NOT_USED for given in ranges if given.get("when")]
             info.domain_discrete.extend(dict.fromkeys(cells))
-    objectives = {objective.name: None for manifest in manifests for objective in manifest.objectives}
+    objectives = {
+        objective.name: None for manifest in manifests for objective in manifest.objectives
+    }
     for name in (*objectives, "epoch"):
         experiment.metric_infos.add(name=api_pb2.MetricName(tag=f"best/{name}"))
     return _file(created, [_hparams(created, metadata.EXPERIMENT_TAG, experiment=experiment)])
@@ -55,7 +59,7 @@ def write_curves(run: Folder, manifest: Manifest, record: Record) -> None:
 
 
 def write_pictures(
-    run: Folder, record: Record, epoch: int, when: float, pictures: dict[str, bytes | list[float]]
+    run: Folder, record: Record, epoch: Epoch, pictures: dict[str, bytes | list[float]]
 ) -> None:
     summary = Summary()
     for tag, picture in pictures.items():
@@ -71,8 +75,11 @@ def write_pictures(
                 min=-0.5, max=limits[-1], num=sum(picture), bucket_limit=limits, bucket=picture
             )
             summary.value.add(tag=f"histograms/{tag}", histo=histogram)
-    event = Event(wall_time=when, step=epoch, summary=summary)
-    run.write(f"{FOLDER}/{record.id}/events.out.tfevents.0.at-{epoch:06d}", _file(when, [event]))
+    event = Event(wall_time=epoch.time, step=epoch.number, summary=summary)
+    run.write(
+        f"{FOLDER}/{record.id}/events.out.tfevents.0.at-{epoch.number:06d}",
+        _file(epoch.time, [event]),
+    )
 
 
 def read_pictures(run: Folder, record: Record) -> dict[str, bytes]:
@@ -121,7 +128,9 @@ def _session_start(manifest: Manifest, record: Record, state: str, when: float) 
     for name, given in manifest.space.items():
         cells[name] = _cell(given, record.params[name]) if name in record.params else _NOT_USED
     for name, cell in cells.items():
-        setattr(start.hparams[name], "string_value" if isinstance(cell, str) else "number_value", cell)
+        setattr(
+            start.hparams[name], "string_value" if isinstance(cell, str) else "number_value", cell
+        )
     return _hparams(when, metadata.SESSION_START_INFO_TAG, session_start_info=start)
 
 

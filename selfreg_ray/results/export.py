@@ -24,7 +24,11 @@ from selfreg_ray.training.checkpoint import restore_model
 
 
 def export(
-    run: Run, to: str | os.PathLike[str], trial: str | None, formats: Sequence[str], method: str | None
+    run: Run,
+    to: str | os.PathLike[str],
+    trial: str | None,
+    formats: Sequence[str],
+    method: str | None,
 ) -> str:
     for name in set(formats).difference(FORMATS):
         raise InputError(f"no format '{name}'; {hint(name, FORMATS)}")

@@ -49,7 +49,11 @@ class ExportedModel:
 
     @torch.no_grad()
     def predict(
-        self, images: Place, to: Place | None = None, style: Place | None = None, reverse: bool = False
+        self,
+        images: Place,
+        to: Place | None = None,
+        style: Place | None = None,
+        reverse: bool = False,
     ) -> list[dict[str, Any]]:
         """One row for each image. Models that make images write them into the folder `to`."""
         options = self._options(style, reverse)
@@ -86,7 +90,9 @@ class ExportedModel:
         if source.path.endswith(".json"):
             # COCO has 80 classes, and the model knows the few that were chosen for it.
             source = source.model_copy(update={"classes": classes})
-        return open_images(name, source, self.module.test_role, self.module.load_size, split, classes)
+        return open_images(
+            name, source, self.module.test_role, self.module.load_size, split, classes
+        )
 
     def _options(self, style: Place | None, reverse: bool) -> dict[str, Any]:
         options: dict[str, Any] = {"reverse": True} if reverse else {}
@@ -123,7 +129,9 @@ class ExportedModel:
             raise InputError(f"mend or remove these first:{some(sorted(faults), 100)}")
 
 
-def load_model(folder: Place, method: str | None = None, device: str | None = None) -> ExportedModel:
+def load_model(
+    folder: Place, method: str | None = None, device: str | None = None
+) -> ExportedModel:
     """Opens an export. `method` is needed only if it defines the model's class itself."""
     files = Folder(folder)
     if not files.exists(WEIGHTS):

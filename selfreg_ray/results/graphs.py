@@ -79,9 +79,13 @@ def _compare(
     for shape in ((1, side, side), (3, side, side), (5, 2 * side, side + 3)):
         images = _images(len(graph[1]), *shape)
         expected = graph[0](*images)
-        difference = float((loaded(*images) - expected).abs().max() / expected.abs().max().clamp(min=1))
+        difference = float(
+            (loaded(*images) - expected).abs().max() / expected.abs().max().clamp(min=1)
+        )
         if not difference <= TOLERANCE:
-            raise SearchError(f"{name} differs from the checkpoint by {difference:.2g}; not exported")
+            raise SearchError(
+                f"{name} differs from the checkpoint by {difference:.2g}; not exported"
+            )
         largest = max(largest, difference)
     return largest
 

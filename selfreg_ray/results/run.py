@@ -75,7 +75,9 @@ class Run:
             f"\n  {trial.id}  " + "  ".join(f"{n} {trial.metrics[n]:.4g}" for n in names)
             for trial in self.front
         ]
-        raise InputError("no trial is best in every objective; choose with --trial:" + "".join(rows))
+        raise InputError(
+            "no trial is best in every objective; choose with --trial:" + "".join(rows)
+        )
 
     @property
     def study(self) -> "optuna.Study":

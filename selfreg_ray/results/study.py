@@ -1,10 +1,12 @@
 """Keeps an Optuna study in step with the records: for sampling, for ASHA and for users."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import optuna
+from optuna.exceptions import ExperimentalWarning
 from optuna.trial import TrialState
 
 from selfreg_ray.spec.ranges import Choices, Dimension, canonical
@@ -41,9 +43,11 @@ class Study:
         seed = (search.seed + 7919 * len(trials)) % 2**32
         sampler: optuna.samplers.BaseSampler = optuna.samplers.RandomSampler(seed)
         if search.sampler == "tpe":
-            sampler = optuna.samplers.TPESampler(
-                seed=seed, n_startup_trials=RANDOM_TRIALS, group=True, multivariate=True
-            )
+            # Grouping models conditional parameters together with those that they appear with.
+            with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
+                sampler = optuna.samplers.TPESampler(
+                    seed=seed, n_startup_trials=RANDOM_TRIALS, group=True, multivariate=True
+                )
         self.optuna = optuna.create_study(
             study_name=manifest.name,
             directions=[f"{objective.mode}imize" for objective in manifest.objectives],

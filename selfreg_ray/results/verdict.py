@@ -61,7 +61,9 @@ def compare(groups: dict[str, list[Record]], objective: Objective, test: bool) -
             )
         )
     whole = [[s for s in c.scores if s is not None] for c in contenders if c.mean is not None]
-    return Comparison(metric=objective, contenders=contenders, margin=margin(whole) if whole else None)
+    return Comparison(
+        metric=objective, contenders=contenders, margin=margin(whole) if whole else None
+    )
 
 
 def choose(comparison: Comparison) -> str | None:

@@ -118,7 +118,9 @@ class Lease:
 
     def _write(self, exclusive: bool = False) -> None:
         renewed = self._holder.model_copy(update={"renewed": time.time()})
-        self._folder.write(f"lease/{self._term}.json", renewed.model_dump_json().encode(), exclusive)
+        self._folder.write(
+            f"lease/{self._term}.json", renewed.model_dump_json().encode(), exclusive
+        )
         self._holder = renewed
 
     def _renew(self) -> None:

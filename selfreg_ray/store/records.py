@@ -38,6 +38,7 @@ def dominates(one: Metrics, other: Metrics, objectives: Sequence[Objective]) -> 
 
 
 class Epoch(BaseModel):
+    number: int
     metrics: Metrics
     losses: Metrics = {}
     # Why this epoch may not be chosen, if it breaks one of the method's guards.

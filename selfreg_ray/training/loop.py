@@ -106,7 +106,11 @@ class Loop:
         scored = all(metrics[objective.name] is not None for objective in objectives)
         breach = evaluation.breach or (None if scored else NOT_FINITE)
         report.epoch = Epoch(
-            metrics=metrics, losses=self._mean_losses(), breach=breach, time=time.time()
+            number=number,
+            metrics=metrics,
+            losses=self._mean_losses(),
+            breach=breach,
+            time=time.time(),
         )
         beaten = not method.keeps_last and dominates(self._best, metrics, objectives)
         if not breach and not beaten:

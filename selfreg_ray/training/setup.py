@@ -43,7 +43,9 @@ def open_data(job: Job) -> dict[str, Images]:
 
 
 @functools.lru_cache(maxsize=4)
-def _open(data: str, roles: tuple[tuple[str, Role], ...]) -> tuple[dict[str, Images], dict[str, Fingerprint]]:
+def _open(
+    data: str, roles: tuple[tuple[str, Role], ...]
+) -> tuple[dict[str, Images], dict[str, Fingerprint]]:
     opened = open_roles(Data.model_validate_json(data), dict(roles))
     return opened, {role: fingerprint(images) for role, images in opened.items()}
 
@@ -68,6 +70,7 @@ def build(job: Job, workers: Workers) -> Method[Any]:
         search_seed=job.search_seed,
         seed=record.seed,
         reference=method_type.settings_type(**job.reference),
+        objectives=[objective.name for objective in record.objectives],
         stages={k: restore_model(run.read_cached(v), device) for k, v in job.stages.items()},
         workers=workers,
     )

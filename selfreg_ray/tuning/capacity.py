@@ -27,7 +27,9 @@ def cluster_nodes() -> list[Nodes]:
 
     config = ray._private.state.state.get_cluster_config()
     groups = [
-        Nodes(g.resources["CPU"], g.resources["GPU"], g.max_count if g.max_count >= 0 else _UNBOUNDED)
+        Nodes(
+            g.resources["CPU"], g.resources["GPU"], g.max_count if g.max_count >= 0 else _UNBOUNDED
+        )
         for g in (config.node_group_configs if config else ())
     ]
     running = [node["Resources"] for node in ray.nodes() if node["Alive"]]

@@ -66,11 +66,15 @@ def connected(address: str | None, method: str, log: io.StringIO) -> Iterator[No
             yield
         return
     with contextlib.ExitStack() as stack:
-        stack.enter_context(environment(_QUIET | ({} if address else _PRIVATE | WORKER_ENVIRONMENT)))
+        stack.enter_context(
+            environment(_QUIET | ({} if address else _PRIVATE | WORKER_ENVIRONMENT))
+        )
         import ray
 
         stack.enter_context(_chatter_to(log))
-        folder = Path(tempfile.mkdtemp(prefix="selfreg-", dir="/tmp"))  # Socket paths must be short.
+        folder = Path(
+            tempfile.mkdtemp(prefix="selfreg-", dir="/tmp")
+        )  # Socket paths must be short.
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         stack.callback(ray.shutdown)
         options = {"log_to_driver": False, "configure_logging": False}

@@ -12,6 +12,11 @@ from selfreg_ray.errors import InputError, SearchError
 from selfreg_ray.methods.registry import is_built_in
 from selfreg_ray.results import events
 from selfreg_ray.results.run import Run
+from selfreg_ray.spec.load import SpecLike, load_spec, spec_label
+from selfreg_ray.spec.schema import Spec
+from selfreg_ray.store.files import Folder
+from selfreg_ray.store.lease import Lease
+from selfreg_ray.store.run import RunFolder
 from selfreg_ray.tuning.capacity import Capacity, cluster_nodes
 from selfreg_ray.tuning.cluster import connected
 from selfreg_ray.tuning.ledger import Ledger, without_secrets
@@ -19,11 +24,6 @@ from selfreg_ray.tuning.plan import Plan
 from selfreg_ray.tuning.preparation import Search, prepare
 from selfreg_ray.tuning.progress import Progress
 from selfreg_ray.tuning.visibility import require_visible
-from selfreg_ray.spec.load import SpecLike, load_spec, spec_label
-from selfreg_ray.spec.schema import Spec
-from selfreg_ray.store.files import Folder
-from selfreg_ray.store.lease import Lease
-from selfreg_ray.store.run import RunFolder
 
 Place = str | os.PathLike[str]
 # What a resumed run may change: none of it alters a trial's result.
@@ -84,7 +84,9 @@ def resume(
         ledger = Ledger(folder, lease)
         manifest = ledger.manifest
         if manifest.state == "finished" and trials in (None, len(ledger.trials)):
-            progress.say(f"This search has finished; extend it with --trials {2 * len(ledger.trials)}")
+            progress.say(
+                f"This search has finished; extend it with --trials {2 * len(ledger.trials)}"
+            )
             return Run(run)
         prepared = prepare(_resumed_spec(ledger, trials, overrides or {}, method), folder.url)
         if changed := changes(manifest.data, prepared.fingerprints):
@@ -205,7 +207,10 @@ def _reopen(ledger: Ledger, spec: Spec) -> None:
         if manifest.state == "failed" and record.state == "failed":
             record.state, record.reason = "pending", None
             ledger.save(record)
-    more = spec.search.trials != manifest.spec.search.trials or spec.search.time != manifest.spec.search.time
+    more = (
+        spec.search.trials != manifest.spec.search.trials
+        or spec.search.time != manifest.spec.search.time
+    )
     if more and spec.search.trials > len(ledger.trials):
         if manifest.phase != "search":
             manifest.round += 1

@@ -111,8 +111,8 @@ class OnTrain:
 
 
 def _report_to_mailbox(config: dict[str, Any]) -> None:
-    from selfreg_ray.tuning.torch_trainer import train_workers
     from selfreg_ray.training.work import work
+    from selfreg_ray.tuning.torch_trainer import train_workers
 
     job, mailbox = config["job"], config["mailbox"]
     workers = train_workers(job.gpus)

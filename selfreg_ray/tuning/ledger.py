@@ -1,4 +1,4 @@
-"""Keeps a run's folder true to what has happened. All of the driver's writes pass through here."""
+"""Keeps a run's folder true to what has happened."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import time
 
 from selfreg_ray.results import events
 from selfreg_ray.results.ranking import pareto_front, ranked
+from selfreg_ray.store.files import Folder
 from selfreg_ray.store.lease import Lease
 from selfreg_ray.store.records import Manifest, Record
 from selfreg_ray.store.run import RunFolder
@@ -21,7 +22,18 @@ def without_secrets(text: str) -> str:
     for name, value in os.environ.items():
         if _SECRET_NAME.search(name) and len(value) >= 8:
             text = text.replace(value, f"[{name}]")
-    return re.sub(r"(?i)([?&][\w-]*(?:sig|signature|token|credential)=)[^&\s'\"]+", r"\1[...]", text)
+    return re.sub(
+        r"(?i)([?&][\w-]*(?:sig|signature|token|credential)=)[^&\s'\"]+", r"\1[...]", text
+    )
+
+
+def store(run: Folder, record: Record, report: Report) -> None:
+    """Called where the trial runs. Its files count only once the driver's record names them."""
+    for name, content in report.files.items():
+        run.write(name, content)
+    if report.epoch and report.pictures and not record.group:
+        events.write_pictures(run, record, report.epoch, report.pictures)
+    report.files, report.pictures = {}, {}
 
 
 class Ledger:
@@ -58,7 +70,9 @@ class Ledger:
             self.folder.remove(name)
         if record.finished and record.kind == "trial":
             self._with_weights.append(record)
-            self._trim(audited=self.manifest.spec.search.audit if "test" in self.manifest.data else 0)
+            self._trim(
+                audited=self.manifest.spec.search.audit if "test" in self.manifest.data else 0
+            )
         if self.elapsed - self.manifest.seconds > 30:
             self.save_manifest()
 

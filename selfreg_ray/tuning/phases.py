@@ -3,10 +3,10 @@
 from selfreg_ray.results import verdict
 from selfreg_ray.results.audit import audit
 from selfreg_ray.results.ranking import ranked
-from selfreg_ray.tuning.ledger import Ledger
-from selfreg_ray.tuning.preparation import Search
 from selfreg_ray.seeds import derive_seed
 from selfreg_ray.store.records import Record
+from selfreg_ray.tuning.ledger import Ledger
+from selfreg_ray.tuning.preparation import Search
 
 
 def confirmation_size(search: Search) -> int:
@@ -25,7 +25,9 @@ def confirmation_runs(search: Search, ledger: Ledger) -> list[Record]:
     complete = [trial for trial in ranked(ledger.trials) if trial.state == "complete"]
     if not complete or not confirmation_size(search):
         return []
-    finalists = [t for i, t in enumerate(complete) if i < budget.confirm or t.id == manifest.defaults]
+    finalists = [
+        t for i, t in enumerate(complete) if i < budget.confirm or t.id == manifest.defaults
+    ]
     groups = [
         (trial.id, search.space.settings(trial.params), None, "confirmation", trial.params)
         for trial in finalists

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from selfreg_ray.errors import InputError, SearchError
 from selfreg_ray.results.projector import write_projector
 from selfreg_ray.results.ranking import why_none
+from selfreg_ray.store.records import Record
+from selfreg_ray.training.job import Job, Report
 from selfreg_ray.tuning import phases
 from selfreg_ray.tuning.capacity import Capacity
 from selfreg_ray.tuning.ledger import Ledger
 from selfreg_ray.tuning.preparation import Search
 from selfreg_ray.tuning.sampler import Sampler
-from selfreg_ray.store.records import Record
-from selfreg_ray.training.job import Job, Report
 
 # After this many failures with no trial through, the rest would fail too.
 FAILURES = 3
@@ -41,7 +41,9 @@ class Plan:
 
     @property
     def slots(self) -> int:
-        record = next(reversed(self.open.values()), None) or next(iter(self.ledger.trials[-1:]), None)
+        record = next(reversed(self.open.values()), None) or next(
+            iter(self.ledger.trials[-1:]), None
+        )
         fit = self.capacity.slots(self.capacity.share(record)) if record else 1
         return max(1, min(fit, self.search.spec.search.parallel or fit))
 
@@ -99,7 +101,9 @@ class Plan:
         if self.manifest.phase != "search":
             return work / self.slots
         finished = [trial.seconds for trial in self.ledger.trials if trial.finished]
-        undrawn = 0 if self.manifest.ended else self.search.spec.search.trials - len(self.ledger.trials)
+        undrawn = (
+            0 if self.manifest.ended else self.search.spec.search.trials - len(self.ledger.trials)
+        )
         work += undrawn * sum(finished) / len(finished)
         return min(work / self.slots, max(self._time_left(), 0)) + self._confirmation_seconds()
 
@@ -108,7 +112,9 @@ class Plan:
         for name, embedding in self._to_score.items():
             if name not in self.active:
                 share = self.capacity.share(records[name])
-                return self.search.job(records[name], run, {}, share, scoring=True, embedding=embedding)
+                return self.search.job(
+                    records[name], run, {}, share, scoring=True, embedding=embedding
+                )
         for record in [r for r in self.open.values() if r.id not in self.active]:
             stages = {name: records[stage] for name, stage in record.stages.items()}
             broken = [s for s in stages.values() if s.finished and s.state != "complete"]
@@ -129,7 +135,9 @@ class Plan:
     def _draw(self) -> bool:
         manifest, trials = self.manifest, self.ledger.trials
         waiting = sum(record.kind == "trial" for record in self.open.values())
-        hopeless = self._states["failed"] >= FAILURES and self._states.total() == self._states["failed"]
+        hopeless = (
+            self._states["failed"] >= FAILURES and self._states.total() == self._states["failed"]
+        )
         if manifest.phase != "search" or manifest.ended or hopeless or waiting >= self.slots:
             return False
         if len(trials) >= manifest.spec.search.trials:
@@ -139,12 +147,18 @@ class Plan:
             return False
         drawn = self._sampler.draw()
         if drawn is None:
-            count = "its one configuration was" if len(trials) == 1 else f"all {len(trials)} configurations were"
+            count = (
+                "its one configuration was"
+                if len(trials) == 1
+                else f"all {len(trials)} configurations were"
+            )
             manifest.ended = f"The search space is used up: {count} tried."
             return False
         params, trial = drawn
         settings = self.search.space.settings(params)
-        records = self.search.records(settings, id=f"{len(trials):04d}", kind="trial", params=params)
+        records = self.search.records(
+            settings, id=f"{len(trials):04d}", kind="trial", params=params
+        )
         if not trials and params == self.search.space.defaults():
             manifest.defaults = records[-1].id
             self.ledger.save_manifest()
@@ -170,7 +184,9 @@ class Plan:
         else:
             return
         if trial.best_epoch is None:
-            self.ledger.apply(trial, Report(trial.step, state="rejected", reason=trial.history[-1].breach))
+            self.ledger.apply(
+                trial, Report(trial.step, state="rejected", reason=trial.history[-1].breach)
+            )
         else:
             self.ledger.apply(trial, Report(trial.step, state="pruned", reason=reason))
 
@@ -203,7 +219,9 @@ class Plan:
     def _time_left(self) -> float:
         """Seconds until trials must give way to confirmation."""
         budget = self.manifest.spec.search.time
-        return budget - self.ledger.elapsed - self._confirmation_seconds() if budget else float("inf")
+        return (
+            budget - self.ledger.elapsed - self._confirmation_seconds() if budget else float("inf")
+        )
 
     def _advance(self) -> None:
         manifest, trials = self.manifest, self.ledger.trials
@@ -211,7 +229,9 @@ class Plan:
             if not any(trial.usable for trial in trials):
                 if all(trial.id in self._bad_input for trial in trials):
                     raise InputError(self._bad_input[trials[0].id])
-                raise SearchError(f"{why_none(trials)}\nDetails are in {self.ledger.folder.url}/logs")
+                raise SearchError(
+                    f"{why_none(trials)}\nDetails are in {self.ledger.folder.url}/logs"
+                )
             self._enter(phases.confirmation_runs(self.search, self.ledger))
             manifest.phase = "confirmation"
         elif manifest.phase == "confirmation":

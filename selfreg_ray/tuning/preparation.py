@@ -73,7 +73,9 @@ class Search:
         )
         return [*{r.id: r for records in stages.values() for r in records}.values(), record]
 
-    def job(self, record: Record, run: str, stages: dict[str, str], gpus: float, **scoring: bool) -> Job:
+    def job(
+        self, record: Record, run: str, stages: dict[str, str], gpus: float, **scoring: bool
+    ) -> Job:
         own = record.method == self.spec.method
         return Job(
             record=record.model_copy(deep=True),
@@ -103,7 +105,10 @@ class Search:
             method,
             None if variant.method else self.source,
             variant.settings.model_dump(mode="json"),
-            {role: [self.fingerprints[role].model_dump(), used[role].pixels.shape] for role in used},
+            {
+                role: [self.fingerprints[role].model_dump(), used[role].pixels.shape]
+                for role in used
+            },
             [data.image_size, data.load_size, data.holdout, self.spec.search.seed],
         )
         name, mode = next(iter(method_type.objectives(used).items()))

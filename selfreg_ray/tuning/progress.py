@@ -77,7 +77,9 @@ class Progress:
 
 
 def _describe(record: Record) -> str:
-    text = f"{record.kind} {record.id} {record.state}, epoch {record.epochs}/{record.planned_epochs}"
+    text = (
+        f"{record.kind} {record.id} {record.state}, epoch {record.epochs}/{record.planned_epochs}"
+    )
     if record.usable:
         text += f", {record.objectives[0].name} {tables.score(record.score)}"
     # A failure's reason is shown once, at the end, however many trials share it.

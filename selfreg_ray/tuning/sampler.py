@@ -7,10 +7,10 @@ import optuna
 from optuna.trial import TrialState
 
 from selfreg_ray.results.study import Study, suggest
-from selfreg_ray.tuning.preparation import Search
 from selfreg_ray.spec.ranges import canonical
 from selfreg_ray.spec.space import Params
 from selfreg_ray.store.records import Manifest, Record
+from selfreg_ray.tuning.preparation import Search
 
 # TPE favours what scored well, so in a small space it soon offers only repeats.
 _SAMPLER_TRIES = 8

@@ -13,9 +13,6 @@ from typing import TYPE_CHECKING, Any
 from selfreg_ray.errors import InputError, SearchError
 from selfreg_ray.methods.registry import load_method
 from selfreg_ray.results.run import Run
-from selfreg_ray.tuning.capacity import Capacity, cluster_nodes
-from selfreg_ray.tuning.cluster import connected
-from selfreg_ray.tuning.preparation import prepare
 from selfreg_ray.spec.load import SpecLike, load_spec, spec_label
 from selfreg_ray.spec.ranges import holds
 from selfreg_ray.spec.schema import Spec
@@ -24,6 +21,9 @@ from selfreg_ray.spec.space import Space
 from selfreg_ray.store.run import RunFolder
 from selfreg_ray.training.job import Job
 from selfreg_ray.training.loop import Loop
+from selfreg_ray.tuning.capacity import Capacity, cluster_nodes
+from selfreg_ray.tuning.cluster import connected
+from selfreg_ray.tuning.preparation import prepare
 
 if TYPE_CHECKING:
     from ray.train import RunConfig
@@ -43,7 +43,9 @@ def single_spec(
     params = space.fixed | space.defaults()
     if earlier:
         if earlier.manifest.spec.method.split(":")[-1] != spec.method.split(":")[-1]:
-            raise InputError(f"--from: that run used {earlier.manifest.spec.method}, not {spec.method}")
+            raise InputError(
+                f"--from: that run used {earlier.manifest.spec.method}, not {spec.method}"
+            )
         flagged = {name: params[name] for name in space.fixed if f"params.{name}" in overrides}
         params |= earlier.trial(trial).params | flagged
     elif trial:
@@ -106,7 +108,11 @@ def _train(config: dict[str, list[Job]]) -> None:
                 if record.kind == "trial" and record.weights:
                     shutil.copy(Path(folder, record.weights), Path(folder, "model.safetensors"))
                 metrics = {"training": record.id, "epoch": record.epochs - 1, "score": record.score}
-                checkpoint = ray.train.Checkpoint.from_directory(folder) if workers.rank == 0 else None
-                ray.train.report(metrics | (report.epoch.metrics if report.epoch else {}), checkpoint)
+                checkpoint = (
+                    ray.train.Checkpoint.from_directory(folder) if workers.rank == 0 else None
+                )
+                ray.train.report(
+                    metrics | (report.epoch.metrics if report.epoch else {}), checkpoint
+                )
             if record.state != "complete":
                 raise SearchError(f"{record.id} {record.state}: {record.reason}")

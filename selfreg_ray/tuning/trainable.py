@@ -4,10 +4,10 @@ from typing import Any
 
 from ray import tune
 
-from selfreg_ray.results.events import write_pictures
-from selfreg_ray.tuning.hosts import InPlace, OnTrain
 from selfreg_ray.store.files import Folder
 from selfreg_ray.training.job import Job
+from selfreg_ray.tuning.hosts import InPlace, OnTrain
+from selfreg_ray.tuning.ledger import store
 
 
 def _on_train(job: Job) -> bool:
@@ -30,15 +30,8 @@ class Trial(tune.Trainable):
         if self._host is None:
             self._host = OnTrain(job) if _on_train(job) else InPlace(job)
             self._run = Folder(job.run, patient=True)
-            self._epochs = job.record.epochs
         report = self._host.next_report()
-        for name, content in report.files.items():
-            self._run.write(name, content)
-        if report.epoch:
-            if report.pictures and not job.record.group:
-                write_pictures(self._run, job.record, self._epochs, report.epoch.time, report.pictures)
-            self._epochs += 1
-        report.files, report.pictures = {}, {}
+        store(self._run, job.record, report)
         if report.state:
             self.cleanup()
         return {"report": report}

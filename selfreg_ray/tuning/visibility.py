@@ -3,9 +3,9 @@
 import uuid
 
 from selfreg_ray.errors import InputError
-from selfreg_ray.tuning.capacity import Nodes
 from selfreg_ray.spec.schema import Spec
 from selfreg_ray.store.files import Folder, open_url
+from selfreg_ray.tuning.capacity import Nodes
 
 _ADVICE = "use a bucket (s3://, gs://, az://) that every node may read, or a disk that all mount"
 
@@ -15,7 +15,9 @@ def require_visible(spec: Spec, storage: Folder, nodes: list[Nodes]) -> None:
     import ray
 
     here = ray.get_runtime_context().get_node_id()
-    others = [n for n in ray.nodes() if n["Alive"] and n["NodeID"] != here and n["Resources"].get("CPU")]
+    others = [
+        n for n in ray.nodes() if n["Alive"] and n["NodeID"] != here and n["Resources"].get("CPU")
+    ]
     selectors = [{"ray.io/node-id": node["NodeID"]} for node in others]
     if not others and sum(group.count for group in nodes if group.cpus) > 1 and storage.local:
         selectors = [{"ray.io/node-id": f"!{here}"}]

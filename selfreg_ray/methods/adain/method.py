@@ -45,7 +45,9 @@ class StylizerSettings(Settings):
         16, "Channels of the random encoder's first level.", ge=1, when={"encoder": "random"}
     )
     encoder_weights: WeightsFile = setting(
-        None, "A file of VGG's weights, instead of the download.", when={"encoder": ["vgg16", "vgg19"]}
+        None,
+        "A file of VGG's weights, instead of the download.",
+        when={"encoder": ["vgg16", "vgg19"]},
     )
     unpool: bool = setting(True, "Decode by unpooling; false is plain AdaIN's upsampling.")
     style_crops: int = setting(4096, "Size of the fixed bank of style crops.", ge=1)
@@ -111,7 +113,9 @@ class AdaIN(Method[AdaINSettings]):
 
     def evaluate(self, epoch: int) -> Evaluation:
         def both(images: Tensor, draws: Draws) -> Tensor:
-            return torch.stack(self.losses(images, self.unseen_styles, draws)).expand(len(images), 2)
+            return torch.stack(self.losses(images, self.unseen_styles, draws)).expand(
+                len(images), 2
+            )
 
         content, style = infer(both, self.held_out, self.context.workers).mean(0).tolist()
         total = content + SCORING_LAMBDA_S * style

@@ -1,0 +1,1 @@
+"""Active learning with privileged captions (Heo, Kim, On and Zhang)."""

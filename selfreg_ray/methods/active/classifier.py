@@ -1,0 +1,56 @@
+"""The model that active learning produces. It needs no captions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from selfreg_ray.methods.active.features import extractor
+from selfreg_ray.methods.active.heads import HEADS
+from selfreg_ray.methods.backbones import Backbone
+from selfreg_ray.methods.classifier import Labeller
+from selfreg_ray.spreadsheet import to_csv
+
+
+class FeatureClassifier(Labeller):
+    """`shapes` gives each of the head's arrays its shape, and whether it holds integers."""
+
+    def __init__(
+        self,
+        *,
+        backbone: str,
+        backbone_args: dict[str, Any],
+        classes: list[str],
+        head: str,
+        shapes: dict[str, tuple[list[int], bool]],
+        selected: list[tuple[str, int]],
+        **sizes: int,
+    ) -> None:
+        super().__init__(
+            backbone=backbone,
+            backbone_args=backbone_args,
+            classes=classes,
+            head=head,
+            shapes=shapes,
+            selected=selected,
+            **sizes,
+        )
+        self.backbone = extractor(Backbone(backbone, backbone_args, None), backbone)
+        empty = {
+            name: torch.zeros(shape, dtype=torch.long if integer else torch.float32)
+            for name, (shape, integer) in shapes.items()
+        }
+        self.head = HEADS[head](empty)
+
+    def embed(self, images: Tensor) -> Tensor:
+        return self.backbone(self.prepare(images))  # type: ignore[no-any-return]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.embed(images))  # type: ignore[no-any-return]
+
+    def files(self) -> dict[str, bytes]:
+        rows = [
+            {"order": order, "path": path, "label": self.config["classes"][label]}
+            for order, (path, label) in enumerate(self.config["selected"])
+        ]
+        return {"selected.csv": to_csv(rows).encode()}

@@ -1,0 +1,179 @@
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from selfreg_ray.data.geometry import random_crop, random_flip
+from selfreg_ray.data.images import Images
+from selfreg_ray.errors import InputError
+from selfreg_ray.methods import Context, Evaluation, Method, Role, Step, Variant
+from selfreg_ray.methods.backbones import frozen_backbone
+from selfreg_ray.methods.context import place
+from selfreg_ray.methods.contract import Modes
+from selfreg_ray.methods.cyclegan import metrics
+from selfreg_ray.methods.cyclegan.networks import Discriminator
+from selfreg_ray.methods.cyclegan.pool import ImagePool
+from selfreg_ray.methods.cyclegan.settings import CycleGANSettings
+from selfreg_ray.methods.cyclegan.translator import Translator
+
+SCORED_IMAGES = 1000
+
+
+def least_squares(verdicts: Tensor, wanted: float) -> Tensor:
+    return (verdicts.float() - wanted).square().mean()
+
+
+class Realism:
+    """KID to held-out target images. Not a module, so its network stays frozen and unsaved."""
+
+    def __init__(self, context: Context, prepare: Callable[[Tensor], Tensor], real: Images) -> None:
+        self._context = context
+        settings = context.reference.kid_network()
+        self._network = place(frozen_backbone(settings, context.image_size), context.device)
+        real_features = self._features(prepare, real)
+        # The kernel is not scale-free, and each network's features have a scale of their own.
+        self._mean = real_features.mean(0)
+        self._scale = (real_features - self._mean).square().mean().sqrt().clamp(min=1e-12)
+        self._real = (real_features - self._mean) / self._scale
+
+    def distance(self, change: Callable[[Tensor], Tensor], images: Images) -> float:
+        return metrics.kid((self._features(change, images) - self._mean) / self._scale, self._real)
+
+    def _features(self, change: Callable[[Tensor], Tensor], images: Images) -> Tensor:
+        return self._context.infer(lambda batch: self._network(change(batch)), images)
+
+
+class CycleGAN(Method[CycleGANSettings]):
+    """Generators that turn one kind of object into another and leave the background alone."""
+
+    settings_type = CycleGANSettings
+    roles: ClassVar = {
+        "source": Role(),
+        "target": Role(),
+        "validation": Role(required=False),
+        "test": Role(required=False),
+    }
+    model: Translator
+
+    def __init__(self, settings: CycleGANSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.source, held_out = context.split(context.data["source"])
+        self.target, real = context.split(context.data["target"])
+        if min(len(held_out), len(real)) < 2:
+            raise InputError("KID needs two held-out images of each domain; raise data.holdout")
+        self.held_out = held_out.sample(SCORED_IMAGES)
+        self.measured = context.data.get("validation", held_out).sample(SCORED_IMAGES)
+        self.epoch_size = max(len(self.source), len(self.target))
+        size = context.image_size
+        self.model = Translator(
+            generator=settings.generator,
+            residual=settings.residual,
+            image_size=size,
+            load_size=context.load_size,
+            **settings.shape(size),
+        )
+        shape = (settings.discriminator_width, settings.discriminator_depth)
+        # The first of each pair is about the source domain, and the second about the target.
+        self.judges = torch.nn.ModuleList(Discriminator(*shape) for _ in range(2))
+        self.pools: Any = torch.nn.ModuleList(ImagePool(settings.pool, size) for _ in range(2))
+        self.generator_optimizer, self.judge_optimizer = (
+            torch.optim.Adam(side.parameters(), settings.lr, betas=(0.5, 0.999), fused=True)
+            for side in (self.model, self.judges)
+        )
+        self.realism = Realism(context, self.model.prepare, real.sample(SCORED_IMAGES))
+        self.untranslated = self.realism.distance(self.model.prepare, self.held_out)
+        self.curve = torch.zeros(len(metrics.THRESHOLDS))
+
+    def step(self, step: Step) -> dict[str, Tensor]:
+        settings = self.settings
+        rate = settings.lr * min(1, (1 - step.progress) / max(settings.decay, 1e-9))
+        for optimizer in (self.generator_optimizer, self.judge_optimizer):
+            optimizer.param_groups[0]["lr"] = rate
+        real = [self._batch(step, images) for images in (self.source, self.target)]
+        losses, fakes = self.generator_losses(*real)
+        weight = settings.lambda_cyc
+        total = losses["adversarial"] + weight * losses["cycle"]
+        total = total + weight * settings.lambda_id * losses.get("identity", 0)
+        step.update(total, self.generator_optimizer)
+        verdicts = []
+        for judge, pool, true, fake in zip(self.judges, self.pools, real, fakes, strict=True):
+            # Every worker keeps the whole pool, so that one checkpoint holds it.
+            workers, offered = step.workers, step.index * step.batch_size
+            shown = pool.exchange(workers.gather(fake), offered, step.random.host)
+            on_true, on_fake = judge(
+                torch.cat([true, shown.chunk(workers.count)[workers.rank]])
+            ).chunk(2)
+            verdicts.append((least_squares(on_true, 1) + least_squares(on_fake, 0)) / 2)
+        losses["discriminator"] = verdicts[0] + verdicts[1]
+        step.update(losses["discriminator"], self.judge_optimizer)
+        return losses
+
+    def generator_losses(self, a: Tensor, b: Tensor) -> tuple[dict[str, Tensor], list[Tensor]]:
+        """Three generator calls serve for six: under instance norm, batch mates change nothing."""
+        count, identity = len(a), self.settings.lambda_id > 0
+        to_b, to_a = self.model.to_target, self.model.to_source
+        fake_b, *same_b = to_b(torch.cat([a, b]) if identity else a).split(count)
+        fake_a, back_a, *same_a = to_a(torch.cat([b, fake_b, *[a] * identity])).split(count)
+        fooled = [
+            least_squares(j(fake), 1) for j, fake in zip(self.judges, (fake_a, fake_b), strict=True)
+        ]
+        losses = {
+            "adversarial": fooled[0] + fooled[1],
+            "cycle": functional.l1_loss(back_a, a) + functional.l1_loss(to_b(fake_a), b),
+        }
+        if identity:
+            losses["identity"] = functional.l1_loss(same_a[0], a) + functional.l1_loss(same_b[0], b)
+        return losses, [fake_a, fake_b]
+
+    def _batch(self, step: Step, images: Images) -> Tensor:
+        batch = random_crop(step.images(images), self.context.image_size, step.random)
+        return 2 * (random_flip(batch, step.random) if self.settings.flip else batch) - 1
+
+    def evaluate(self, epoch: int) -> Evaluation:
+        """A generator that does nothing keeps all background, so it must also translate."""
+        scores = self.model.evaluate(self.measured, None)
+        self.curve = torch.tensor([value for name, value in scores.items() if "_within_" in name])
+        distance = self.realism.distance(self.model, self.held_out)
+        ratio = distance / self.untranslated if self.untranslated > 0 else math.inf
+        scores |= {"kid": distance, "kid_ratio": ratio}
+        limit = self.context.reference.max_kid_ratio
+        if self.untranslated <= 0:
+            return Evaluation(scores, "KID cannot tell the domains apart; hold out more images")
+        if ratio > limit:
+            reason = f"it does not translate: KID is {ratio:.2f} of the inputs', above {limit:g}"
+            return Evaluation(scores, reason)
+        return Evaluation(scores)
+
+    def pictures(self) -> dict[str, Tensor]:
+        before = self.model.prepare(self.context.first(self.measured))
+        after = self.model.translate(before)
+        # White is a CIE76 difference of 50 or more.
+        difference = (metrics.delta_e(before, after) / 50)[:, None].expand_as(before)
+        return {
+            "input_output_difference": torch.stack([before, after, difference]),
+            "share_within_threshold": self.curve.nan_to_num(),
+        }
+
+    @classmethod
+    def objectives(cls, data: Mapping[str, Images]) -> Modes:
+        has_masks = data.get("validation", data["source"]).masks is not None
+        return {"background" if has_masks else "unchanged": "max", "kid": "min"}
+
+    @classmethod
+    def check(cls, settings: Any, image_size: int) -> None:
+        settings.check_size(image_size)
+
+    @classmethod
+    def baseline(cls, settings: Any) -> Variant:
+        changed: dict[str, Any] = {"generator": "resnet", "residual": False}
+        if settings.generator != "resnet":
+            changed |= {"depth": None, "blocks": settings.blocks and 3 * settings.blocks}
+        return Variant("ResNet generator", settings.model_copy(update=changed))
+
+    @classmethod
+    def grace(cls, settings: Any) -> int:
+        """Translation comes late, and until then the idlest generator would lead."""
+        return int(settings.epochs) // 2

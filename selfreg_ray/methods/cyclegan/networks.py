@@ -1,0 +1,140 @@
+"""The three generators and the patch discriminator. Images here are in -1..1."""
+
+import torch
+from torch import Tensor, nn
+
+
+def _norm(channels: int) -> nn.Module:
+    """Instance norm without parameters. This spelling keeps the channels-last layout."""
+    return nn.GroupNorm(channels, channels, affine=False)
+
+
+def _convolution(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
+    padding = "reflect" if stride == 1 else "zeros"
+    layer = nn.Conv2d(
+        inputs, outputs, kernel, stride, kernel // 2, bias=False, padding_mode=padding
+    )  # type: ignore[arg-type]
+    return nn.Sequential(layer, _norm(outputs), nn.ReLU())
+
+
+def _enlargement(inputs: int, outputs: int) -> nn.Sequential:
+    layer = nn.ConvTranspose2d(inputs, outputs, 3, 2, padding=1, output_padding=1, bias=False)
+    return nn.Sequential(layer, _norm(outputs), nn.ReLU())
+
+
+def _to_rgb(inputs: int) -> nn.Conv2d:
+    return nn.Conv2d(inputs, 3, 7, padding=3, padding_mode="reflect")
+
+
+class _Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(
+            *_convolution(channels, channels), *_convolution(channels, channels)[:2]
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features + self.layers(features)  # type: ignore[no-any-return]
+
+
+def _blocks(channels: int, count: int) -> nn.Sequential:
+    return nn.Sequential(*(_Residual(channels) for _ in range(count)))
+
+
+class OmegaNet(nn.Module):
+    """A U-net whose every skip, and bottleneck, passes through residual blocks."""
+
+    def __init__(self, width: int, depth: int, blocks: int) -> None:
+        super().__init__()
+        widths = [width * min(2**level, 8) for level in range(depth + 1)]
+        self.stem = _convolution(3, width, 7)
+        self.down = nn.ModuleList(
+            _convolution(widths[i], widths[i + 1], 3, 2) for i in range(depth)
+        )
+        self.skips = nn.ModuleList(_blocks(channels, blocks) for channels in widths)
+        joined = [2 * channels for channels in widths[:-1]] + widths[-1:]
+        self.up = nn.ModuleList(_enlargement(joined[i + 1], widths[i]) for i in range(depth))
+        self.output = _to_rgb(joined[0])
+
+    def forward(self, images: Tensor) -> Tensor:
+        levels = [self.stem(images)]
+        for down in self.down:
+            levels.append(down(levels[-1]))
+        levels = [skip(level) for skip, level in zip(self.skips, levels, strict=True)]
+        features = levels.pop()
+        for up in reversed(self.up):
+            features = torch.cat([up(features), levels.pop()], 1)
+        return self.output(features)  # type: ignore[no-any-return]
+
+
+class ResNet(nn.Sequential):
+    def __init__(self, width: int, depth: int, blocks: int) -> None:
+        widths = [width << level for level in range(depth + 1)]
+        super().__init__(
+            _convolution(3, width, 7),
+            *(_convolution(widths[i], widths[i + 1], 3, 2) for i in range(depth)),
+            _blocks(widths[-1], blocks),
+            *(_enlargement(widths[i + 1], widths[i]) for i in reversed(range(depth))),
+            _to_rgb(width),
+        )
+
+
+class UNet(nn.Module):
+    """pix2pix's, with neither norm at its outermost level nor at its one-pixel bottleneck."""
+
+    def __init__(self, width: int, depth: int, blocks: int) -> None:
+        super().__init__()
+        widths = [3] + [width * min(2**level, 8) for level in range(depth)]
+        self.down, self.up = nn.ModuleList(), nn.ModuleList()
+        for level in range(depth):
+            outer, inner, last = widths[level], widths[level + 1], level == depth - 1
+            down = [nn.LeakyReLU(0.2)] * bool(level) + [nn.Conv2d(outer, inner, 4, 2, 1)]
+            self.down.append(nn.Sequential(*down, *[_norm(inner)] * (bool(level) and not last)))
+            up = nn.ConvTranspose2d(inner if last else 2 * inner, outer, 4, 2, 1)
+            self.up.append(nn.Sequential(nn.ReLU(), up, *[_norm(outer)] * bool(level)))
+
+    def forward(self, images: Tensor) -> Tensor:
+        levels = [images]
+        for down in self.down:
+            levels.append(down(levels[-1]))
+        features = self.up[-1](levels.pop())
+        for up in reversed(self.up[:-1]):  # type: ignore[call-overload]
+            features = up(torch.cat([features, levels.pop()], 1))
+        return features  # type: ignore[no-any-return]
+
+
+BODIES = {"omega": OmegaNet, "resnet": ResNet, "unet": UNet}
+
+
+def _initialise(network: nn.Module) -> None:
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
+            nn.init.normal_(layer.weight, std=0.02)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+
+
+class Generator(nn.Module):
+    def __init__(self, kind: str, residual: bool, width: int, depth: int, blocks: int) -> None:
+        super().__init__()
+        self.body, self.residual = BODIES[kind](width, depth, blocks), residual
+        _initialise(self)
+
+    def forward(self, images: Tensor) -> Tensor:
+        change = self.body(images).float().tanh()
+        # Twice the change lets black become white; tanh(x + h) would distort untouched pixels.
+        return (images + 2 * change).clamp(-1, 1) if self.residual else change  # type: ignore[no-any-return]
+
+
+class Discriminator(nn.Sequential):
+    """With three halvings, each of its outputs judges a 70 by 70 patch."""
+
+    def __init__(self, width: int, halvings: int) -> None:
+        layers: list[nn.Module] = [nn.Conv2d(3, width, 4, 2, 1), nn.LeakyReLU(0.2)]
+        widths = [width * min(2**level, 8) for level in range(halvings + 1)]
+        for level in range(1, halvings + 1):
+            stride = 2 if level < halvings else 1
+            layers += [nn.Conv2d(widths[level - 1], widths[level], 4, stride, 1, bias=False)]
+            layers += [_norm(widths[level]), nn.LeakyReLU(0.2)]
+        super().__init__(*layers, nn.Conv2d(widths[-1], 1, 4, 1, 1))
+        _initialise(self)

@@ -1,0 +1,68 @@
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from selfreg_ray.methods import Context, Step, log_range, setting
+from selfreg_ray.methods.dann.adaptation import Adaptation, AdaptationSettings
+
+
+class DANNSettings(AdaptationSettings):
+    epochs: int = setting(20, "Rounds of epoch_steps. Each ends with a score.", ge=1)
+    epoch_steps: int | None = setting(1000, "Steps an epoch; null for one pass.", ge=1)
+    lr: float = setting(
+        0.01, "Rate of SGD. A pretrained backbone gets a tenth.", gt=0, search=log_range(1e-3, 0.03)
+    )
+    weight_decay: float = setting(1e-3, "L2 penalty on all weights.", ge=0)
+    schedule: Literal["constant", "cosine", "annealed"] = setting(
+        "annealed", "Course of the rate. annealed is (1 + 20 progress) ** -0.75."
+    )
+    lambda_domain: float = setting(
+        1, "Final strength of the reversed gradient.", ge=0, search=log_range(0.1, 3)
+    )
+    discriminator_width: int = setting(1024, "Width of the domain discriminator.", ge=1)
+
+
+def reverse_gradient(features: Tensor, strength: float) -> Tensor:
+    """The same values, through which a gradient comes back times `-strength`."""
+    return features.detach() - strength * (features - features.detach())
+
+
+def reversal_strength(progress: float) -> float:
+    """2 / (1 + exp(-step / 1000)) - 1 over 20,000 steps, and the same course for other lengths."""
+    return math.tanh(10 * progress)
+
+
+class DANN(Adaptation[DANNSettings]):
+    """A classifier whose features hide from a discriminator which domain they came from."""
+
+    settings_type = DANNSettings
+
+    def __init__(self, settings: DANNSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        width = settings.discriminator_width
+        self.discriminator = nn.Sequential(
+            *(nn.Linear(settings.bottleneck, width), nn.BatchNorm1d(width), nn.ReLU()),
+            *(nn.Linear(width, width), nn.BatchNorm1d(width), nn.ReLU()),
+            nn.Linear(width, 1),
+        )
+        network = self.network
+        new = nn.ModuleList([network.neck, network.head, self.discriminator]).parameters()
+        share = 0.1 if settings.starts_trained else 1
+        self.optimizer = self.sgd(
+            [{"params": network.backbone.parameters(), "share": share}, {"params": new}]
+        )
+
+    def step(self, step: Step) -> dict[str, Tensor]:
+        source, labels = step.labelled(self.source)
+        images = [self.augment(batch, step.random) for batch in (source, step.images(self.target))]
+        features = self.network.features(torch.cat(images))
+        task = functional.cross_entropy(self.network.head(features[: len(source)]), labels)
+        strength = self.settings.lambda_domain * reversal_strength(step.progress)
+        guesses = self.discriminator(reverse_gradient(features, strength))[:, 0]
+        from_source = torch.arange(len(guesses), device=guesses.device) < len(source)
+        domain = functional.binary_cross_entropy_with_logits(guesses, from_source.float())
+        self.descend(step, task + domain)
+        return {"task": task, "domain": domain}

@@ -1,0 +1,57 @@
+"""DINO's multi-crop augmentation, for a whole batch on its own device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from selfreg_ray.data import colour, geometry
+from selfreg_ray.data.draws import Draws
+
+GLOBAL_AREA = (0.4, 1.0)
+JITTER = (0.4, 0.4, 0.2, 0.1)
+
+
+def make_views(
+    images: Tensor,
+    draws: Draws,
+    size: int,
+    area: tuple[float, float],
+    blur: Sequence[float],
+    solarise: Sequence[float],
+    blur_scale: float = 1.0,
+) -> Tensor:
+    """Views shaped N,views,3,size,size. `blur` and `solarise` hold each view's probability."""
+    count, views = len(images), len(blur)
+    boxes = geometry.crop_boxes(draws, count, views, images.shape[-1], area)
+    crops = geometry.resized_crops(images, boxes, size, draws.uniform(count, views) < 0.5)
+    crops = colour.colour_jitter(crops.flatten(0, 1), draws, JITTER, chance=0.8)
+    crops = crops.lerp_(colour.grey(crops), draws.chance(len(crops), 0.2).float())
+    sigma = draws.uniform(count, views, low=0.1, high=2.0) * blur_scale
+    sigma = torch.where(_chosen(draws, count, blur), sigma, 1e-3)
+    crops = geometry.gaussian_blur(crops, sigma.flatten())
+    if any(solarise):
+        above = torch.where(_chosen(draws, count, solarise), 0.5, 2.0).view(-1, 1, 1, 1)
+        crops = torch.where(crops >= above, 1 - crops, crops)
+    return crops.unflatten(0, (count, views))
+
+
+def _chosen(draws: Draws, count: int, probabilities: Sequence[float]) -> Tensor:
+    columns = draws.uniform(count, len(probabilities)).unbind(1)
+    return torch.stack([c < p for c, p in zip(columns, probabilities, strict=True)], 1)
+
+
+class MultiCrop:
+    """Blur radii are DINO's at 224 pixels, and shrink with smaller images."""
+
+    def __init__(self, global_size: int, local_size: int, local_crops: int) -> None:
+        self._sizes, self._count = (global_size, local_size), local_crops
+        self._blur_scale = min(global_size / 224, 1)
+
+    def global_views(self, images: Tensor, draws: Draws) -> Tensor:
+        size, blur, solarise = self._sizes[0], (1.0, 0.1), (0.0, 0.2)
+        return make_views(images, draws, size, GLOBAL_AREA, blur, solarise, self._blur_scale)
+
+    def local_views(self, images: Tensor, draws: Draws, area: tuple[float, float]) -> Tensor:
+        blur, solarise = [0.5] * self._count, [0.0] * self._count
+        return make_views(images, draws, self._sizes[1], area, blur, solarise, self._blur_scale)

@@ -1,0 +1,1 @@
+"""FixBi (Na et al., 2021): two networks that bridge the domains with fixed mixtures."""
