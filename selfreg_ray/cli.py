@@ -77,6 +77,22 @@ def init(method: Annotated[str, typer.Argument(help="A method, or FILE.py:Class.
 
 
 @app.command()
+def schema() -> None:
+    """Print the spec's JSON Schema, for editors."""
+    from selfreg_ray.methods.json_schema import json_schema
+
+    _print_json(json_schema())
+
+
+@app.command()
+def shipped() -> None:
+    """List the specs and cluster files that come with the package."""
+    from selfreg_ray.spec import load
+
+    print(*load.shipped_specs().values(), *sorted(load.shipped("clusters").iterdir()), sep="\n")
+
+
+@app.command()
 def check(spec: Spec, set_: Set = None, as_json: Json = False) -> None:
     """Validate a spec and its data, time a few steps, and forecast the search."""
     forecast = selfreg_ray.check(spec, overrides=_overrides(set_))
@@ -90,11 +106,47 @@ def search(
     name: Name = None,
     trials: Trials = None,
     set_: Set = None,
+    from_run: Annotated[str | None, _option("Start from this run's trials.", "--from")] = None,
     address: Address = None,
 ) -> None:
     """Run a search. Never overwrites a run."""
-    options = {"storage": storage, "name": name, "trials": trials, "address": address}
-    _print_result(selfreg_ray.search(spec, overrides=_overrides(set_), **options))  # type: ignore[arg-type]
+    where: dict[str, Any] = {"storage": storage, "name": name, "address": address}
+    overrides = _overrides(set_)
+    _print_result(
+        selfreg_ray.search(spec, trials=trials, overrides=overrides, from_run=from_run, **where)
+    )
+
+
+@app.command()
+def submit(
+    address: Annotated[str, _option("Ray's dashboard, such as http://127.0.0.1:8265.")],
+    spec: Annotated[str | None, typer.Argument(help="The search to start.")] = None,
+    storage: Storage = "runs",
+    name: Name = None,
+    trials: Trials = None,
+    set_: Set = None,
+    detach: Annotated[bool, _option("Return once the job is sent.", "--detach")] = False,
+    resume: Annotated[str | None, _option("Go on with this run instead.", metavar="RUN")] = None,
+    method: OwnMethod = None,
+    follow: Annotated[str | None, _option("Show this job's log instead.", metavar="JOB")] = None,
+    stop: Annotated[str | None, _option("Stop this job instead.", metavar="JOB")] = None,
+) -> None:
+    """Start a search as a Ray Job, which outlives this machine. Prints the job's id."""
+    if [spec, resume, follow, stop].count(None) != 3:
+        raise InputError("give one of SPEC, --resume RUN, --follow JOB and --stop JOB")
+    from selfreg_ray.tuning import submission
+
+    how: dict[str, Any] = {"address": address, "trials": trials, "detach": detach}
+    if spec:
+        print(
+            submission.submit(spec, storage=storage, name=name, overrides=_overrides(set_), **how)
+        )
+    elif resume:
+        print(submission.submit_resume(resume, method=method, overrides=_overrides(set_), **how))
+    elif follow:
+        submission.follow(follow, address=address)
+    elif stop:
+        submission.stop(stop, address=address)
 
 
 @app.command()
@@ -123,8 +175,11 @@ def train(
     address: Address = None,
 ) -> None:
     """Train one configuration on Ray Train."""
-    options = {"storage": storage, "name": name, "trial": trial, "address": address}
-    _print_result(selfreg_ray.train(spec, from_run=from_run, overrides=_overrides(set_), **options))  # type: ignore[arg-type]
+    where: dict[str, Any] = {"storage": storage, "name": name, "address": address}
+    overrides = _overrides(set_)
+    _print_result(
+        selfreg_ray.train(spec, from_run=from_run, trial=trial, overrides=overrides, **where)
+    )
 
 
 @app.command()
@@ -231,6 +286,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="selfreg")
+    except SystemExit as stop:
+        sys.exit(1 if stop.code == 130 else stop.code)  # Typer's own status for Ctrl-C.
     except (InputError, SearchError, OSError) as error:
         print(f"selfreg: {error}", file=sys.stderr)
         mistaken = InputError | FileNotFoundError | PermissionError | NotADirectoryError

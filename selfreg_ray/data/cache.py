@@ -98,7 +98,7 @@ class Pixels:
             stale.unlink()
         array = None
         if self._fits(entry):
-            _evict(entry, cache_limit() - self.nbytes)
+            make_room(entry, cache_limit() - self.nbytes)
             array = np.lib.format.open_memmap(entry / "pixels.npy", "w+", np.uint8, self.shape)
         digests = np.zeros(len(self.listing), f"S{DIGEST_BYTES}")
         faults = []
@@ -124,7 +124,6 @@ def _fail_on(faults: list[str]) -> None:
 
 
 def _array_digest(array: np.ndarray) -> str:
-
     return f"{array.shape} {zlib.crc32(np.ascontiguousarray(array).data)}"
 
 
@@ -138,7 +137,7 @@ def _size(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
-def _evict(keep: Path, room: int) -> None:
+def make_room(keep: Path, room: int) -> None:
     """Removes the entries that were used longest ago. A trial that has one mapped keeps it."""
     entries = [e for e in keep.parent.iterdir() if e != keep and (e / "check").exists()]
     for entry in sorted(entries, key=lambda entry: entry.stat().st_mtime, reverse=True):

@@ -62,9 +62,8 @@ def _read(
         if image.width * image.height > MAX_PIXELS:
             raise DecodeError(too_large)
         if size:
-            image.draft(
-                None, (2 * size, 2 * size)
-            )  # JPEG decodes faster at a fraction of its size.
+            # JPEG decodes faster at a fraction of its size.
+            image.draft(None, (2 * size, 2 * size))
         return convert(ImageOps.exif_transpose(image)), _digest(content)
     except Image.DecompressionBombError:
         raise DecodeError(too_large) from None

@@ -1,9 +1,10 @@
-"""Small sets made from the pictures that scikit-learn and scikit-image ship, for the quickstarts."""
+"""Small sets for the quickstarts, made from pictures that scikit-learn and scikit-image ship."""
 
 import functools
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -34,8 +35,7 @@ def generate(name: str, split: str) -> Listing:
 
 def _bundled(package: str, folder: str) -> Path:
     """Reading the files directly saves each process a second of imports."""
-    spec = find_spec(package)
-    assert spec and spec.origin
+    spec: Any = find_spec(package)
     return Path(spec.origin).parent / folder
 
 
@@ -95,23 +95,13 @@ def _captioned_digits(name: str, split: str, rng: np.random.Generator) -> Listin
 def _blobs(name: str, split: str, rng: np.random.Generator, striped: bool) -> Listing:
     """A brown or a striped ellipse on a greenish photo, with its mask."""
     count = 300 if split == "train" else 60
-    y, x = (
-        np.mgrid[
-            :SIDE,
-            :SIDE,
-        ][:, None, :, :, None]
-        / SIDE
-    )
+    y, x = np.indices((SIDE, SIDE))[:, None, :, :, None] / SIDE
 
     def drawn(low: float, high: float) -> np.ndarray:
         return rng.uniform(low, high, (count, 1, 1, 1))
 
-    inside = (
-        np.hypot(
-            (x - drawn(0.35, 0.65)) / drawn(0.22, 0.35), (y - drawn(0.35, 0.65)) / drawn(0.2, 0.3)
-        )
-        < 1
-    )
+    across = (x - drawn(0.35, 0.65)) / drawn(0.22, 0.35)
+    inside = np.hypot(across, (y - drawn(0.35, 0.65)) / drawn(0.2, 0.3)) < 1
     coat = drawn(0.7, 1.1) * np.array([0.7, 0.3, 0.15])
     if striped:
         coat = 0.5 + 0.45 * np.sign(np.sin(np.pi * (x * SIDE + 0.5) / 2))

@@ -53,7 +53,7 @@ def open_images(
             raise InputError(f"{source.path} has no captions; give COCO's JSON or a CSV with them")
         classes = labels and _classes(labels, classes)
         pixels = Pixels(listing, size)
-        masks = listing.masks and Pixels(listing.masks, size, masks=True)
+        masks = Pixels(listing.masks, size, masks=True) if listing.masks else None
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
     if labels is None or classes is None:

@@ -111,7 +111,7 @@ class Backbone(nn.Module):
             load_weights(self.body, read_weights(start.weights), start.weights)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.body(self.normalise(images))  # type: ignore[no-any-return]
+        return self.body(self.normalise(images))
 
 
 def sized_args(settings: BackboneSettings, image_size: int, **if_sized: Any) -> dict[str, Any]:

@@ -68,19 +68,20 @@ class ClassifierMethod(Method[C]):
         self.epoch_size = len(self.source)
         if len(self.source.classes) < 2:
             raise InputError("data.source: a classifier needs two classes or more")
+        shape.setdefault("start", settings)
         self.model = Classifier(
             backbone=settings.backbone,
             backbone_args=sized_args(settings, context.image_size),
             classes=self.source.classes,
             image_size=context.image_size,
             load_size=context.load_size,
-            **({"start": settings} | shape),
+            **shape,
         )
         self.optimizer = self.sgd(self.model.parameters())
 
     @property
     def network(self) -> Network:
-        return self.model.networks[0]  # type: ignore[no-any-return]
+        return self.model.networks[0]
 
     def sgd(self, parameters: Iterable[Any]) -> torch.optim.SGD:
         """A group's `share` scales its rate."""
@@ -125,7 +126,7 @@ class ClassifierMethod(Method[C]):
         """On `images`, each first passed through `change(batch, draws)`."""
 
         def logits(batch: Tensor, draws: Draws) -> Tensor:
-            return self.model(change(batch, draws))  # type: ignore[no-any-return]
+            return self.model(change(batch, draws))
 
         return accuracies(infer(logits, images, self.context.workers), images.labels)["accuracy"]
 

@@ -11,7 +11,6 @@ from selfreg_ray.data.images import Images, LabelledImages
 from selfreg_ray.data.roles import Role
 from selfreg_ray.methods.backbones import Backbone, BackboneSettings
 from selfreg_ray.methods.model import Model
-from selfreg_ray.store.records import Objective
 
 
 def accuracies(logits: Tensor, labels: np.ndarray) -> dict[str, float]:
@@ -27,7 +26,7 @@ class Labeller(Model):
 
     output = "logits"
     test_role = Role(labels="required")
-    headline = Objective(name="accuracy", mode="max")
+    test_mode = "max"
 
     def predict(self, images: Tensor) -> list[dict[str, Any]]:
         probabilities, numbers = self(images).softmax(1).max(1)
@@ -54,10 +53,10 @@ class Network(nn.Module):
         self.head = nn.Linear(bottleneck or backbone.width, classes)
 
     def features(self, images: Tensor) -> Tensor:
-        return self.neck(self.backbone(images))  # type: ignore[no-any-return]
+        return self.neck(self.backbone(images))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.features(images))  # type: ignore[no-any-return]
+        return self.head(self.features(images))
 
 
 class Classifier(Labeller):

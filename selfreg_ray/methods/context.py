@@ -20,7 +20,7 @@ AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
 def place(module: AnyModule, device: torch.device) -> AnyModule:
-    return module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    return module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def inference_batch(side: int) -> int:

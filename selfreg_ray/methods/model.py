@@ -1,6 +1,7 @@
 """What a trial produces: a network that holds its own preprocessing and can be rebuilt."""
 
-from typing import Any, ClassVar
+import itertools
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,6 @@ from selfreg_ray.data.roles import Role
 from selfreg_ray.errors import InputError
 from selfreg_ray.methods.context import infer
 from selfreg_ray.methods.workers import Workers
-from selfreg_ray.store.records import Objective
 
 MODEL_TYPES: dict[str, type["Model"]] = {}
 
@@ -24,10 +24,11 @@ class Model(nn.Module):
     with the weights, and the same constructor rebuilds the model from them.
     """
 
-    # The name of the graph's output, and what `evaluate` needs and reports first.
+    # The name of the graph's output.
     output: ClassVar[str] = "output"
+    # What `evaluate` needs, and which way its first score is better. None if it has no score.
     test_role: ClassVar[Role] = Role()
-    headline: ClassVar[Objective | None] = None
+    test_mode: ClassVar[Literal["max", "min"] | None] = None
     # Whether `predict` works on each image at the size that it has.
     keeps_size: ClassVar[bool] = False
 
@@ -46,7 +47,7 @@ class Model(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return next(iter(self.state_dict().values())).device  # type: ignore[no-any-return]
+        return next(itertools.chain(self.parameters(), self.buffers())).device
 
     def prepare(self, images: Tensor) -> Tensor:
         """Resizes to `load_size`, as decoding does, and takes the centre `image_size`."""

@@ -10,7 +10,7 @@ from selfreg_ray.results.run import Run
 
 def model_card(run: Run, config: dict[str, Any], files: list[str]) -> str:
     origin, manifest = config["provenance"], run.manifest
-    parts = [
+    parts: list[str | None] = [
         f"# {_text(origin['run'])}, trial {origin['trial']}",
         f"A {config['type']} model, trained by selfreg_ray with the method "
         f"{_text(origin['method'])} and kept from epoch {origin['epoch']}, counted from 0. "

@@ -45,7 +45,7 @@ class ExportedModel:
     @torch.no_grad()
     def __call__(self, *images: Tensor) -> Tensor:
         """The outputs for float RGB in 0..1, shaped N,3,H,W."""
-        return self.module(*(batch.to(self.module.device) for batch in images))  # type: ignore[no-any-return]
+        return self.module(*(batch.to(self.module.device) for batch in images))
 
     @torch.no_grad()
     def predict(
@@ -65,7 +65,7 @@ class ExportedModel:
         outputs = _output_names(listing)
         if target and (taken := set(outputs).intersection(target.names())):
             raise InputError(f"{target.url} already has {min(taken)}; name a new folder")
-        rows = []
+        rows: list[dict[str, Any]] = []
         for batch in self._batches(listing):
             for row in self.module.predict(batch, **options):
                 if target:

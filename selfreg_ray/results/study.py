@@ -1,5 +1,6 @@
 """Keeps an Optuna study in step with the records: for sampling, for ASHA and for users."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Iterable
@@ -17,6 +18,13 @@ from selfreg_ray.store.records import Manifest, Record
 REDUCTION = 3
 FIRST_RUNG = 1 / 6
 RANDOM_TRIALS = 4
+
+
+def rungs(epochs: int) -> list[int]:
+    """After how many of `epochs` a trial is judged."""
+    first = max(1, math.ceil(epochs * FIRST_RUNG))
+    steps = (first * REDUCTION**level for level in itertools.count())
+    return list(itertools.takewhile(lambda rung: rung < epochs, steps))
 
 
 def _choice(value: Any) -> Any:
@@ -50,10 +58,10 @@ class Study:
                 )
         self.optuna = optuna.create_study(
             study_name=manifest.name,
-            directions=[f"{objective.mode}imize" for objective in manifest.objectives],
+            directions=["maximize" if o.mode == "max" else "minimize" for o in manifest.objectives],
             sampler=sampler,
             pruner=optuna.pruners.SuccessiveHalvingPruner(
-                min_resource=max(1, math.ceil(epochs * FIRST_RUNG)), reduction_factor=REDUCTION
+                min_resource=min(rungs(epochs), default=1), reduction_factor=REDUCTION
             ),
         )
         self._space = {name: dimension_of(value) for name, value in manifest.space.items()}

@@ -82,6 +82,11 @@ def spec_label(spec: SpecLike) -> str:
     return os.fspath(spec) if isinstance(spec, str | os.PathLike) else "spec"
 
 
+def run_name(given: SpecLike, spec: Spec) -> str:
+    """What a run is called unless the user names it."""
+    return Path(given).stem if isinstance(given, str | os.PathLike) else spec.method.split(":")[-1]
+
+
 def load_spec(spec: SpecLike, overrides: Mapping[str, Any] | None = None) -> Spec:
     """Paths in a file start from that file; all others start from the current folder."""
     try:

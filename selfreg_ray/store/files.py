@@ -28,7 +28,7 @@ def open_url(url: str) -> tuple[Any, str]:
     try:
         # Other processes write to the same folders, so a remembered listing would be stale.
         options = {"use_listings_cache": False} if protocol in _EXTRAS else {}
-        return fsspec.core.url_to_fs(url, **options)  # type: ignore[no-any-return]
+        return fsspec.core.url_to_fs(url, **options)
     except ImportError as error:
         if protocol not in _EXTRAS:
             raise InputError(f"{url}: {error}") from None
@@ -59,7 +59,7 @@ class Folder:
     """
 
     def __init__(self, url: str | os.PathLike[str], patient: bool = False) -> None:
-        self.url = locate(url).rstrip("/")
+        self.url = locate(url).rstrip("/") or "/"
         self.fs, self.root = open_url(self.url)
         self.local = is_local(self.fs)
         self.patient = patient

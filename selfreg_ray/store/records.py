@@ -146,6 +146,13 @@ class Audit(BaseModel):
     cost: float
 
 
+class Hint(BaseModel):
+    """A trial of the search that this one started from. Scores on other data are left out."""
+
+    params: dict[str, Any]
+    metrics: Metrics | None
+
+
 class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     name: str
@@ -156,6 +163,7 @@ class Manifest(BaseModel):
     test_metric: Objective | None = None
     data: dict[str, Fingerprint]
     versions: dict[str, str]
+    hints: list[Hint] = []
     state: Literal["running", "finished", "failed"] = "running"
     phase: Literal["search", "confirmation", "test"] = "search"
     error: str | None = None

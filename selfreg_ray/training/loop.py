@@ -30,7 +30,7 @@ class Loop:
         self._job, self._workers, self._stop = job, workers, stop
         self._record = job.record
         self._best = job.record.metrics
-        self.method: Method[Any] = build(job, workers)
+        self.method: Method[Any] = build(job, workers).train()
         settings = self.method.settings
         self.epoch_steps = settings.epoch_steps or max(
             1, self.method.epoch_size // settings.batch_size

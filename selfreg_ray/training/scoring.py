@@ -10,7 +10,7 @@ from selfreg_ray.data.images import Images, LabelledImages
 from selfreg_ray.methods import Model
 from selfreg_ray.methods.context import infer
 from selfreg_ray.methods.workers import Workers
-from selfreg_ray.store.records import finite
+from selfreg_ray.store.records import Objective, finite
 from selfreg_ray.store.run import RunFolder
 from selfreg_ray.training.checkpoint import restore_model
 from selfreg_ray.training.job import Job, Report
@@ -25,9 +25,9 @@ def score(job: Job, device: torch.device) -> Report:
     torch.set_num_threads(job.resources.cpus)
     model = restore_model(RunFolder(job.run, patient=True).read(record.weights), device)
     report = Report(state=record.state, test={})
-    if "test" in data and model.headline:
+    if "test" in data and model.test_mode:
         report.test = finite(model.evaluate(data["test"], data.get("source")))
-        report.test_metric = model.headline
+        report.test_metric = Objective(name=next(iter(report.test)), mode=model.test_mode)
     if job.embedding and (content := _embeddings(model, data)):
         report.files[f"embeddings/{record.id}.safetensors"] = content
     return report

@@ -62,7 +62,7 @@ def connected(address: str | None, method: str, log: io.StringIO) -> Iterator[No
     A Ray that the caller has started is used as it is, and left running.
     """
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        with _chatter_to(log):
+        with chatter_to(log):
             yield
         return
     with contextlib.ExitStack() as stack:
@@ -71,10 +71,9 @@ def connected(address: str | None, method: str, log: io.StringIO) -> Iterator[No
         )
         import ray
 
-        stack.enter_context(_chatter_to(log))
-        folder = Path(
-            tempfile.mkdtemp(prefix="selfreg-", dir="/tmp")
-        )  # Socket paths must be short.
+        stack.enter_context(chatter_to(log))
+        # The paths of Ray's sockets must be short.
+        folder = Path(tempfile.mkdtemp(prefix="selfreg-", dir="/tmp"))
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         stack.callback(ray.shutdown)
         options = {"log_to_driver": False, "configure_logging": False}
@@ -98,7 +97,7 @@ def _start(folder: Path, options: dict[str, Any]) -> None:
     with environment(inherited):
         ray.init(
             address="local",
-            num_cpus=len(os.sched_getaffinity(0)) if _pinned() else None,
+            num_cpus=local_cpus(),
             include_dashboard=False,
             object_store_memory=2**30,
             _temp_dir=str(folder),
@@ -107,9 +106,12 @@ def _start(folder: Path, options: dict[str, Any]) -> None:
         )
 
 
-def _pinned() -> bool:
+def local_cpus() -> int:
     """Ray counts a container's CPUs, but not those that `taskset` or Slurm leave a process."""
-    return hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) < (os.cpu_count() or 0)
+    from ray._private.utils import get_num_cpus
+
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else sys.maxsize
+    return max(1, min(allowed, int(get_num_cpus(override_docker_cpu_warning=True))))
 
 
 def _join(address: str, method: str, options: dict[str, Any]) -> None:
@@ -129,17 +131,17 @@ def _join(address: str, method: str, options: dict[str, Any]) -> None:
         raise InputError(f"cannot join the Ray cluster at {address}: {error}") from None
 
 
-def shipped_modules(method: str) -> list[str]:
+def shipped_modules(method: str | None) -> list[str]:
     """What other nodes need a copy of: this package, and a `module:Class` method's."""
     modules = [selfreg_ray]
-    if not is_built_in(method) and ".py:" not in method:
+    if method and not is_built_in(method) and ".py:" not in method:
         modules.append(importlib.import_module(method.partition(":")[0].partition(".")[0]))
     places = [next(iter(getattr(m, "__path__", [])), None) or m.__file__ for m in modules]
     return list(dict.fromkeys(map(str, places)))
 
 
 @contextlib.contextmanager
-def _chatter_to(log: io.StringIO) -> Iterator[None]:
+def chatter_to(log: io.StringIO) -> Iterator[None]:
     import ray.tune  # noqa: F401  (Importing installs the handlers that are replaced below.)
 
     handler = logging.StreamHandler(log)

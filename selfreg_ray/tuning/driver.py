@@ -4,7 +4,6 @@ import io
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from selfreg_ray.data.roles import changes
@@ -12,11 +11,13 @@ from selfreg_ray.errors import InputError, SearchError
 from selfreg_ray.methods.registry import is_built_in
 from selfreg_ray.results import events
 from selfreg_ray.results.run import Run
-from selfreg_ray.spec.load import SpecLike, load_spec, spec_label
+from selfreg_ray.results.text import command
+from selfreg_ray.spec.load import SpecLike, load_spec, run_name, spec_label
 from selfreg_ray.spec.schema import Spec
 from selfreg_ray.store.files import Folder
 from selfreg_ray.store.lease import Lease
 from selfreg_ray.store.run import RunFolder
+from selfreg_ray.tuning import inheritance
 from selfreg_ray.tuning.capacity import Capacity, cluster_nodes
 from selfreg_ray.tuning.cluster import connected
 from selfreg_ray.tuning.ledger import Ledger, without_secrets
@@ -40,12 +41,17 @@ def search(
     name: str | None = None,
     trials: int | None = None,
     overrides: Mapping[str, Any] | None = None,
+    from_run: Place | None = None,
     address: str | None = None,
     quiet: bool = False,
 ) -> Run:
-    """Runs a search into `storage/name`. `overrides` maps dotted keys of the spec to values."""
+    """Runs a search into `storage/name`. `overrides` maps dotted keys of the spec to values.
+
+    `from_run` is an earlier search whose best values and shared stages this one starts from.
+    """
     overrides = {**(overrides or {}), **({} if trials is None else {"search.trials": trials})}
-    return _start(load_spec(spec, overrides), spec, storage, name, address, quiet, None)
+    earlier = Run(from_run) if from_run else None
+    return _start(load_spec(spec, overrides), spec, storage, name, address, quiet, earlier)
 
 
 def train(
@@ -112,23 +118,24 @@ def _start(
     suffix: str = "",
 ) -> Run:
     progress, log = Progress(quiet), io.StringIO()
-    own = Path(given).stem if isinstance(given, str | os.PathLike) else spec.method.split(":")[-1]
-    name, folder = new_run(storage, name, own + suffix)
+    name, folder = _new_run(storage, name, run_name(given, spec) + suffix)
     progress.say("Checking the spec and decoding the images")
     prepared = prepare(spec, spec_label(given))
+    manifest = prepared.manifest(name)
+    manifest.hints = inheritance.hints(earlier, prepared) if earlier else []
     with connected(address, spec.method, log):
         capacity = _capacity(spec, Folder(storage))
-        folder.create(prepared.manifest(name))
+        folder.create(manifest)
         folder.patient = True
         with Lease(folder, progress.say) as lease:
             ledger = Ledger(folder, lease)
             if earlier:
-                _copy_stages(earlier, prepared, ledger)
+                inheritance.copy_stages(earlier, prepared, ledger)
             _drive(prepared, ledger, capacity, progress, log)
     return Run(folder.url)
 
 
-def new_run(storage: Place, name: str | None, default: str) -> tuple[str, RunFolder]:
+def _new_run(storage: Place, name: str | None, default: str) -> tuple[str, RunFolder]:
     """A name that the user gave must be free. The default one is numbered until it is."""
     parent = Folder(storage)
     if parent.fs.isfile(parent.root):
@@ -162,6 +169,11 @@ def _drive(
     try:
         with progress:
             run_plan(progress.plan, log)
+        if not progress.plan.done:  # Tune returns quietly from an interrupt.
+            raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        progress.say(f"Interrupted. To go on: {command('resume', ledger.folder.url)}")
+        raise
     except (InputError, SearchError) as error:
         ledger.manifest.state, ledger.manifest.error = "failed", without_secrets(str(error))
         raise
@@ -169,8 +181,6 @@ def _drive(
         ledger.folder.patient = False
         ledger.save_manifest()
         ledger.log("ray", log.getvalue())
-    if not progress.plan.done:
-        raise KeyboardInterrupt
 
 
 def _resumed_spec(
@@ -218,12 +228,3 @@ def _reopen(ledger: Ledger, spec: Spec) -> None:
         manifest.winner = manifest.confirmation = manifest.test = manifest.audit = None
     manifest.spec, manifest.state, manifest.error = spec, "running", None
     ledger.save_manifest()
-
-
-def _copy_stages(earlier: Run, prepared: Search, ledger: Ledger) -> None:
-    """Stages are named by all that decides them, so one of the same name needs no training."""
-    for needed in prepared.records(prepared.reference, id="", kind="trial")[:-1]:
-        stage = earlier.records.get(needed.id)
-        if stage and stage.state == "complete" and stage.weights:
-            ledger.folder.write(stage.weights, earlier.folder.read(stage.weights))
-            ledger.add(stage)

@@ -70,11 +70,11 @@ class _Mailbox:
 
 
 class OnTrain:
-    """Ray Train does not free the workers of a trainer that is killed, so they are asked to stop."""
+    """Ray Train does not free a killed trainer's workers, so they are asked to stop."""
 
     def __init__(self, job: Job) -> None:
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        self._mailbox: Any = ray.remote(num_cpus=0, label_selector=here)(_Mailbox).remote()  # type: ignore[attr-defined]
+        self._mailbox: Any = ray.remote(num_cpus=0, label_selector=here)(_Mailbox).remote()
         self._error = "its workers ended without a result"
         self._thread = threading.Thread(target=self._fit, args=(job,), daemon=True)
         self._thread.start()
@@ -85,7 +85,7 @@ class OnTrain:
             if ray.wait([pending], timeout=_POLL_SECONDS)[0]:
                 break
         if ray.wait([pending], timeout=1)[0]:
-            return ray.get(pending)  # type: ignore[no-any-return]
+            return ray.get(pending)
         return Report(state="failed", reason=self._error, interrupted=True)
 
     def close(self) -> None:

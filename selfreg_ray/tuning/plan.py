@@ -9,6 +9,7 @@ from selfreg_ray.results.ranking import why_none
 from selfreg_ray.store.records import Record
 from selfreg_ray.training.job import Job, Report
 from selfreg_ray.tuning import phases
+from selfreg_ray.tuning.budget import Budget
 from selfreg_ray.tuning.capacity import Capacity
 from selfreg_ray.tuning.ledger import Ledger
 from selfreg_ray.tuning.preparation import Search
@@ -35,16 +36,15 @@ class Plan:
         self._states = Counter(trial.state for trial in ledger.trials if trial.finished)
         self._losses: Counter[tuple[str, int]] = Counter()
         self._bad_input: dict[str, str] = {}
-        self._full = [t.seconds for t in ledger.trials if t.state == "complete"]
+        self.budget = Budget(ledger, phases.confirmation_size(search))
         for record in ledger.records.values():
             capacity.measure(record)
 
     @property
     def slots(self) -> int:
-        record = next(reversed(self.open.values()), None) or next(
-            iter(self.ledger.trials[-1:]), None
-        )
-        fit = self.capacity.slots(self.capacity.share(record)) if record else 1
+        """How many jobs run at once, if they are like the newest."""
+        newest = [*self.ledger.trials[-1:], *self.open.values()]
+        fit = self.capacity.slots(self.capacity.share(newest[-1])) if newest else 1
         return max(1, min(fit, self.search.spec.search.parallel or fit))
 
     def next_job(self) -> Job | None:
@@ -92,21 +92,6 @@ class Plan:
             reason = f"its process was lost {RESTARTS + 1} times: {error.strip()[-500:]}"
             self.report(record_id, Report(state="failed", reason=reason))
 
-    def seconds_left(self) -> float | None:
-        """An estimate, once a trial has run to its end."""
-        if not self._full:
-            return None
-        full = sum(self._full) / len(self._full)
-        work = sum(max(full - record.seconds, 0) for record in self.open.values())
-        if self.manifest.phase != "search":
-            return work / self.slots
-        finished = [trial.seconds for trial in self.ledger.trials if trial.finished]
-        undrawn = (
-            0 if self.manifest.ended else self.search.spec.search.trials - len(self.ledger.trials)
-        )
-        work += undrawn * sum(finished) / len(finished)
-        return min(work / self.slots, max(self._time_left(), 0)) + self._confirmation_seconds()
-
     def _ready(self) -> Job | None:
         run, records = self.ledger.folder.url, self.ledger.records
         for name, embedding in self._to_score.items():
@@ -140,19 +125,15 @@ class Plan:
         )
         if manifest.phase != "search" or manifest.ended or hopeless or waiting >= self.slots:
             return False
-        if len(trials) >= manifest.spec.search.trials:
+        most = manifest.spec.search.trials
+        if len(trials) >= most:
             return False
-        if trials and self._time_left() <= 0:
+        if trials and self.budget.for_trials(self.slots) <= 0:
             manifest.ended = f"The time budget ended the search after {len(trials)} trials."
             return False
         drawn = self._sampler.draw()
         if drawn is None:
-            count = (
-                "its one configuration was"
-                if len(trials) == 1
-                else f"all {len(trials)} configurations were"
-            )
-            manifest.ended = f"The search space is used up: {count} tried."
+            manifest.ended = f"The search space is used up, after {len(trials)} of {most} trials."
             return False
         params, trial = drawn
         settings = self.search.space.settings(params)
@@ -176,10 +157,11 @@ class Plan:
         behind = self._sampler.falls_behind(trial, trial.epochs)
         if trial.finished:
             return
+        out_of_time = self.budget.for_trials(self.slots) <= 0
         # The paper's values always run to their end: they are what the others must beat.
         if behind and self.search.spec.search.prune and trial.id != self.manifest.defaults:
             reason = "it fell behind"
-        elif self._time_left() <= 0 and (self._full or trial.weights):
+        elif out_of_time and (self.budget.has_complete_trial or trial.weights):
             reason = "the time budget ran out"
         else:
             return
@@ -196,8 +178,7 @@ class Plan:
         if record.kind == "trial":
             self._sampler.end(record)
             self._states[record.state] += 1
-            if record.state == "complete":
-                self._full.append(record.seconds)
+            self.budget.count(record)
 
     def _scored(self, record: Record, report: Report) -> None:
         del self.active[record.id], self._to_score[record.id]
@@ -211,17 +192,6 @@ class Plan:
                 self.manifest.test_metric = report.test_metric
                 self.ledger.save_manifest()
             self.ledger.save(record)
-
-    def _confirmation_seconds(self) -> float:
-        full = sum(self._full) / len(self._full) if self._full else 0
-        return full * -(-phases.confirmation_size(self.search) // self.slots)
-
-    def _time_left(self) -> float:
-        """Seconds until trials must give way to confirmation."""
-        budget = self.manifest.spec.search.time
-        return (
-            budget - self.ledger.elapsed - self._confirmation_seconds() if budget else float("inf")
-        )
 
     def _advance(self) -> None:
         manifest, trials = self.manifest, self.ledger.trials

@@ -63,13 +63,15 @@ class Search:
             variant.name: self._stage(variant)
             for variant in method_type.stages(settings, self.reference)
         }
+        fields.setdefault("seed", self.spec.search.seed)
+        fields.setdefault("objectives", self.objectives)
         record = Record(
             method=method,
             settings=settings.model_dump(mode="json"),
             stages={name: records[-1].id for name, records in stages.items()},
             grace=method_type.grace(settings),
             created=time.time(),
-            **({"seed": self.spec.search.seed, "objectives": self.objectives} | fields),
+            **fields,
         )
         return [*{r.id: r for records in stages.values() for r in records}.values(), record]
 

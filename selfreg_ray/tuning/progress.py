@@ -71,7 +71,7 @@ class Progress:
             text = f"{finished} of {plan.manifest.spec.search.trials} trials"
         else:
             text = f"confirming, {len(plan.open)} to go"
-        left = plan.seconds_left()
+        left = plan.budget.estimate(plan.open.values(), plan.slots)
         text += f", {clock(plan.ledger.elapsed)} spent"
         return text if left is None else f"{text}, about {clock(left)} left"
 

@@ -14,6 +14,8 @@ from selfreg_ray.tuning.preparation import Search
 
 # TPE favours what scored well, so in a small space it soon offers only repeats.
 _SAMPLER_TRIES = 8
+# An earlier search's best are trained again, so that they can win this one.
+REPEATED_HINTS = 3
 
 
 class Sampler(Study):
@@ -22,6 +24,13 @@ class Sampler(Study):
         super().__init__(manifest, trials, reference.epochs - search.method.grace(reference))
         self._search = search
         self._seen = {canonical(trial.params) for trial in trials}
+        self._leads = [search.first, *(hint.params for hint in manifest.hints[:REPEATED_HINTS])]
+        for hint in manifest.hints[REPEATED_HINTS:]:
+            if hint.metrics and canonical(hint.params) not in self._seen:
+                scores = [hint.metrics[objective.name] or 0.0 for objective in search.objectives]
+                told = self.ask(hint.params)
+                told.set_constraint("guard", 0)
+                self.optuna.tell(told, scores)
 
     def draw(self) -> tuple[Params, optuna.Trial] | None:
         """None when the space is used up."""
@@ -32,8 +41,9 @@ class Sampler(Study):
 
     def _draw(self) -> tuple[Params, optuna.Trial] | None:
         space = self._search.space
-        if not self._seen:
-            return self._search.first, self.ask(self._search.first)
+        for params in self._leads:
+            if canonical(params) not in self._seen:
+                return params, self.ask(params)
         for _ in range(_SAMPLER_TRIES):
             trial = self.ask()
             params = space.draw(functools.partial(suggest, trial))

@@ -23,6 +23,7 @@ from selfreg_ray.training.job import Job
 from selfreg_ray.training.loop import Loop
 from selfreg_ray.tuning.capacity import Capacity, cluster_nodes
 from selfreg_ray.tuning.cluster import connected
+from selfreg_ray.tuning.inheritance import require_same_method
 from selfreg_ray.tuning.preparation import prepare
 
 if TYPE_CHECKING:
@@ -42,10 +43,7 @@ def single_spec(
         raise InputError(f"{spec_label(given)}: {error}") from None
     params = space.fixed | space.defaults()
     if earlier:
-        if earlier.manifest.spec.method.split(":")[-1] != spec.method.split(":")[-1]:
-            raise InputError(
-                f"--from: that run used {earlier.manifest.spec.method}, not {spec.method}"
-            )
+        require_same_method(earlier, spec.method)
         flagged = {name: params[name] for name in space.fixed if f"params.{name}" in overrides}
         params |= earlier.trial(trial).params | flagged
     elif trial:

@@ -48,7 +48,7 @@ class _Backend(_TorchBackend):
 
     folder: str | None = None
 
-    def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
         nodes = worker_group.execute(_node)
         wanted = worker_group.get_resources_per_worker().get("GPU")
         backend = "nccl" if wanted and all(has_cuda for _, has_cuda in nodes) else "gloo"
@@ -69,7 +69,7 @@ class _Backend(_TorchBackend):
         ]
         ray.get(joining)
 
-    def on_shutdown(self, worker_group: Any, backend_config: TorchConfig) -> None:
+    def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
         super().on_shutdown(worker_group, backend_config)
         if self.folder:
             worker_group.execute_single(0, shutil.rmtree, self.folder, ignore_errors=True)

@@ -11,7 +11,7 @@ _ADVICE = "use a bucket (s3://, gs://, az://) that every node may read, or a dis
 
 
 def require_visible(spec: Spec, storage: Folder, nodes: list[Nodes]) -> None:
-    """Asks each running node. If none but this one runs yet, a probe makes the autoscaler add one."""
+    """Asks each running node. If only this one runs yet, a probe makes the autoscaler add one."""
     import ray
 
     here = ray.get_runtime_context().get_node_id()

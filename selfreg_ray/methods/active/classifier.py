@@ -43,10 +43,10 @@ class FeatureClassifier(Labeller):
         self.head = HEADS[head](empty)
 
     def embed(self, images: Tensor) -> Tensor:
-        return self.backbone(self.prepare(images))  # type: ignore[no-any-return]
+        return self.backbone(self.prepare(images))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.embed(images))  # type: ignore[no-any-return]
+        return self.head(self.embed(images))
 
     def files(self) -> dict[str, bytes]:
         rows = [

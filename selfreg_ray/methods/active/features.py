@@ -30,7 +30,7 @@ class FeatureTable(Model):
         self.register_buffer("table", torch.zeros(rows, self.backbone.width))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.backbone(self.prepare(images))  # type: ignore[no-any-return]
+        return self.backbone(self.prepare(images))
 
 
 class Features(Method[BackboneSettings]):

@@ -100,7 +100,7 @@ class Stylizer(Model):
         self.decoder = Decoder(self.encoder, unpool)
 
     def encode(self, images: Tensor) -> tuple[list[Tensor], list[Pooling]]:
-        return self.encoder(self.normalise(images))  # type: ignore[no-any-return]
+        return self.encoder(self.normalise(images))
 
     def decode(self, features: Tensor, poolings: list[Pooling]) -> Tensor:
         """RGB that may leave 0..1."""

@@ -1,5 +1,7 @@
 """The three generators and the patch discriminator. Images here are in -1..1."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor, nn
 
@@ -10,10 +12,8 @@ def _norm(channels: int) -> nn.Module:
 
 
 def _convolution(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
-    padding = "reflect" if stride == 1 else "zeros"
-    layer = nn.Conv2d(
-        inputs, outputs, kernel, stride, kernel // 2, bias=False, padding_mode=padding
-    )  # type: ignore[arg-type]
+    edge: Literal["reflect", "zeros"] = "reflect" if stride == 1 else "zeros"
+    layer = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False, padding_mode=edge)
     return nn.Sequential(layer, _norm(outputs), nn.ReLU())
 
 
@@ -34,7 +34,7 @@ class _Residual(nn.Module):
         )
 
     def forward(self, features: Tensor) -> Tensor:
-        return features + self.layers(features)  # type: ignore[no-any-return]
+        return features + self.layers(features)
 
 
 def _blocks(channels: int, count: int) -> nn.Sequential:
@@ -64,7 +64,7 @@ class OmegaNet(nn.Module):
         features = levels.pop()
         for up in reversed(self.up):
             features = torch.cat([up(features), levels.pop()], 1)
-        return self.output(features)  # type: ignore[no-any-return]
+        return self.output(features)
 
 
 class ResNet(nn.Sequential):
@@ -100,7 +100,7 @@ class UNet(nn.Module):
         features = self.up[-1](levels.pop())
         for up in reversed(self.up[:-1]):  # type: ignore[call-overload]
             features = up(torch.cat([features, levels.pop()], 1))
-        return features  # type: ignore[no-any-return]
+        return features
 
 
 BODIES = {"omega": OmegaNet, "resnet": ResNet, "unet": UNet}
@@ -123,7 +123,7 @@ class Generator(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         change = self.body(images).float().tanh()
         # Twice the change lets black become white; tanh(x + h) would distort untouched pixels.
-        return (images + 2 * change).clamp(-1, 1) if self.residual else change  # type: ignore[no-any-return]
+        return (images + 2 * change).clamp(-1, 1) if self.residual else change
 
 
 class Discriminator(nn.Sequential):

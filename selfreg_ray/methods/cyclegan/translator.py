@@ -13,14 +13,13 @@ from selfreg_ray.methods.context import inference_batch
 from selfreg_ray.methods.cyclegan import metrics
 from selfreg_ray.methods.cyclegan.networks import Generator
 from selfreg_ray.methods.model import Model
-from selfreg_ray.store.records import Objective
 
 
 class Translator(Model):
     """`forward` turns source images into target images, at the size that it was trained on."""
 
     output = "translated"
-    headline = Objective(name="background", mode="max")
+    test_mode = "max"
     keeps_size = True
 
     def __init__(
@@ -32,7 +31,7 @@ class Translator(Model):
         self.to_source = Generator(generator, residual, width, depth, blocks)
 
     def translate(self, images: Tensor, reverse: bool = False) -> Tensor:
-        return ((self.to_source if reverse else self.to_target)(2 * images - 1) + 1) / 2  # type: ignore[no-any-return]
+        return ((self.to_source if reverse else self.to_target)(2 * images - 1) + 1) / 2
 
     def forward(self, images: Tensor) -> Tensor:
         return self.translate(self.prepare(images))

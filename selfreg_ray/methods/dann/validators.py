@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def _entropy(probabilities: Tensor) -> Tensor:
-    return torch.special.entr(probabilities).sum(-1)  # type: ignore[no-any-return]
+    return torch.special.entr(probabilities).sum(-1)
 
 
 def bnm(probabilities: Tensor) -> float:

@@ -9,7 +9,6 @@ from selfreg_ray.data.roles import Role
 from selfreg_ray.methods.backbones import Backbone
 from selfreg_ray.methods.dino.probes import knn_accuracy, linear_accuracy
 from selfreg_ray.methods.model import Model
-from selfreg_ray.store.records import Objective
 
 REFERENCE_IMAGES = 100_000
 
@@ -19,20 +18,20 @@ class Embedder(Model):
 
     output = "features"
     test_role = Role(labels="required")
-    headline = Objective(name="knn_accuracy", mode="max")
+    test_mode = "max"
 
     def __init__(self, *, backbone: str, backbone_args: dict[str, Any], **sizes: int) -> None:
         super().__init__(backbone=backbone, backbone_args=backbone_args, **sizes)
         self.backbone = Backbone(backbone, backbone_args, None)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.backbone(self.prepare(images))  # type: ignore[no-any-return]
+        return self.backbone(self.prepare(images))
 
     def embed(self, images: Tensor) -> Tensor:
-        return self(images)  # type: ignore[no-any-return]
+        return self(images)
 
     def weights(self) -> nn.Module:
-        return self.backbone.body  # type: ignore[no-any-return]
+        return self.backbone.body
 
     def evaluate(self, images: Images, reference: Images | None) -> dict[str, float]:
         """Without a labelled reference, one half of `images` is probed with the other."""

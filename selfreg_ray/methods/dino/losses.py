@@ -40,4 +40,4 @@ def dino_loss(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
 
 
 def entropy(probabilities: Tensor) -> Tensor:
-    return torch.special.entr(probabilities).sum(-1)  # type: ignore[no-any-return]
+    return torch.special.entr(probabilities).sum(-1)

@@ -64,8 +64,8 @@ class CurriculumDINO(Method[DINOSettings]):
         self.model.backbone.load_state_dict(self.student.state_dict())
         self.teacher_head.load_state_dict(self.student_head.state_dict())
         self.register_buffer("centre", torch.zeros(settings.outputs))
-        self.learnt = [*self.student.parameters(), *self.student_head.parameters()]
-        self.averaged = [*self.model.backbone.parameters(), *self.teacher_head.parameters()]
+        self.learnt: Any = [*self.student.parameters(), *self.student_head.parameters()]
+        self.averaged: Any = [*self.model.backbone.parameters(), *self.teacher_head.parameters()]
         groups = [{"params": [p for p in self.learnt if (p.dim() > 1) == d]} for d in (True, False)]
         self.optimizer = torch.optim.AdamW(groups, weight_decay=0, fused=True)
         place(self, context.device).eval()
@@ -182,4 +182,4 @@ class CurriculumDINO(Method[DINOSettings]):
 def _features(backbone: Backbone, views: Tensor) -> Tensor:
     """N,views,width from N,views,3,H,W, in one call."""
     batch = views.flatten(0, 1).contiguous(memory_format=torch.channels_last)
-    return backbone(batch).unflatten(0, views.shape[:2])  # type: ignore[no-any-return]
+    return backbone(batch).unflatten(0, views.shape[:2])

@@ -1,3 +1,4 @@
+import hashlib
 import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -6,7 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from selfreg_ray import __version__
 from selfreg_ray.data.draws import Draws
+from selfreg_ray.data.roles import fingerprint
+from selfreg_ray.data.shared import SharedBatches
 from selfreg_ray.methods import (
     ClassifierMethod,
     ClassifierSettings,
@@ -21,7 +25,9 @@ from selfreg_ray.methods import (
 from selfreg_ray.methods.adain.method import AdaIN, AdaINSettings, StylizerSettings
 from selfreg_ray.methods.adain.networks import Stylizer
 from selfreg_ray.methods.adain.styles import StyleBank
+from selfreg_ray.methods.classification import AugmentSettings
 from selfreg_ray.methods.contract import Modes
+from selfreg_ray.seeds import digest
 
 DECODER_EPOCHS = 4
 UNSEEN_STYLES = 256
@@ -44,7 +50,7 @@ class SelfRegSettings(StylizerSettings, ClassifierSettings):
     decoder_lr: float = setting(1e-4, "Learning rate of the decoder.", gt=0)
 
     def decoder(self) -> AdaINSettings:
-        own = {
+        own: dict[str, Any] = {
             "epochs": DECODER_EPOCHS,
             "epoch_steps": math.ceil(self.decoder_steps / DECODER_EPOCHS),
             "batch_size": self.decoder_batch_size,
@@ -93,6 +99,19 @@ class SelfRegularization(ClassifierMethod[SelfRegSettings]):
             decoder = context.stages["decoder"]
             bank = StyleBank(decoder, styles, settings.style_crops, bool(settings.texture))
             self.restyle = Restyler(decoder, bank, settings)
+            self.restyled = SharedBatches(self._batches_key())
+
+    def _batches_key(self) -> str:
+        """Trials that differ only in their classifier and its optimizer get the same key."""
+        context, restyle = self.context, self.restyle
+        tensors = [*restyle.stylizer.state_dict().values(), *restyle.bank.levels[-1]]
+        drawn = {*AugmentSettings.model_fields, "alpha", "texture", "unpool"}
+        return digest(
+            [hashlib.sha256(t.cpu().numpy().tobytes()).hexdigest() for t in tensors],
+            [fingerprint(self.source).model_dump(), self.source.pixels.shape, context.image_size],
+            self.settings.model_dump(include=drawn - {"epochs", "epoch_steps"}),
+            [context.seed, context.workers.rank, context.workers.count, __version__],
+        )
 
     def step(self, step: Step) -> dict[str, Tensor]:
         images, labels = step.labelled(self.source)
@@ -101,7 +120,8 @@ class SelfRegularization(ClassifierMethod[SelfRegSettings]):
             task = functional.cross_entropy(self.network(images), labels)
             self.descend(step, task)
             return {"task": task}
-        restyled = self.network.features(self.restyle(images, step.random))
+        redrawn = self.restyled.get(step.index, images, lambda: self.restyle(images, step.random))
+        restyled = self.network.features(redrawn)
         # Without the regulariser the clean pass still runs, or the ablation would also change
         # BatchNorm's running statistics.
         with torch.set_grad_enabled(self.settings.lambda_reg > 0):

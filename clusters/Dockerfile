@@ -1,0 +1,21 @@
+# The image of every node. Build it in the project's folder, and push it where your nodes can pull:
+#   docker build -f clusters/Dockerfile -t REGISTRY/selfreg:1 .
+# torch's wheel brings its own CUDA libraries, so a host needs only NVIDIA's driver and toolkit.
+FROM python:3.12-slim
+
+# Ray's launcher needs ssh and rsync on the head, and KubeRay's probes need wget.
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends openssh-client procps rsync sudo wget \
+ && rm -rf /var/lib/apt/lists/*
+
+COPY pyproject.toml README.md LICENSE /src/
+COPY selfreg_ray /src/selfreg_ray
+COPY search_spaces /src/search_spaces
+COPY clusters /src/clusters
+# The last four are what the autoscaler on the head talks to AWS and GCP with.
+RUN pip install --no-cache-dir '/src[cluster,s3,gcs,azure,onnx]' \
+    boto3 cryptography google-api-python-client google-auth-httplib2
+
+ENV RAY_AUTH_MODE=token \
+    RAY_USAGE_STATS_ENABLED=0 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -1,0 +1,16 @@
+# Hyun et al.'s MNIST to MNIST-M: ResNet-50, with a VGG decoder trained on COCO and WikiArt.
+# The encoder is cut at level 2, because level 4 leaves 32-pixel digits only 4 by 4 features.
+method: selfreg
+data:
+  source: data/MNIST
+  styles: {path: data/wikiart, size: 128}
+  contents: data/coco/train2017
+  test: data/mnist_m
+  image_size: 32
+params:
+  lambda_reg: {low: 0.01, high: 10, log: true}
+  lambda_s: {choices: [1, 10, 30]}
+  lr: {low: 1e-3, high: 0.03, log: true}
+  encoder_depth: 2
+search: {trials: 40}
+resources: {cpus: 2, gpus: auto}
