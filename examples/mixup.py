@@ -30,7 +30,7 @@ class Mixup(ClassifierMethod):
         first = functional.cross_entropy(logits, labels, reduction="none")
         second = functional.cross_entropy(logits, labels.roll(1), reduction="none")
         loss = ((1 - share) * first + share * second).mean()
-        self.descend(step, loss)
+        step.update(loss, self.scheduled(step))
         return {"task": loss}
 
     @classmethod

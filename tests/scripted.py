@@ -43,7 +43,7 @@ class Scripted(ClassifierMethod):
         loss = functional.cross_entropy(self.network(images), labels)
         if settings.x == settings.diverge and step.index == 3:
             loss = loss * math.nan
-        self.descend(step, loss)
+        step.update(loss, self.scheduled(step))
         return {"task": loss}
 
     def evaluate(self, epoch):

@@ -22,6 +22,17 @@ def random_tint(images: Tensor, draws: Draws, strength: float) -> Tensor:
     return torch.addcmul(lost * draws.uniform(len(images), 3, 1, 1), images, 1 - lost)
 
 
+def match_contrast(images: Tensor, others: Tensor) -> Tensor:
+    """Each image with the mean colour and the contrast of its partner in `others`."""
+
+    def parts(batch: Tensor) -> tuple[Tensor, Tensor]:
+        mean = batch.mean((2, 3), keepdim=True)
+        return mean, (batch - mean).square().mean((1, 2, 3), keepdim=True).sqrt()
+
+    (mean, contrast), (wanted_mean, wanted) = parts(images), parts(others)
+    return torch.addcmul(wanted_mean, images - mean, wanted / contrast.clamp(min=1e-3))
+
+
 def shift_hue(images: Tensor, shift: Tensor) -> Tensor:
     """Turns the HSV hue by `shift` turns, shaped N,1,1,1, without leaving RGB."""
     red, green, blue = images.split(1, 1)

@@ -34,7 +34,8 @@ def read_image(listing: Listing, row: int, size: int | None) -> tuple[np.ndarray
 
 def read_mask(listing: Listing, row: int, size: int) -> tuple[np.ndarray, bytes]:
     """H,W,1 pixels that are 1 on the foreground."""
-    return _read(listing, row, lambda image: _foreground(image, size), None)
+    lossy = listing.names[row].lower().endswith((".jpg", ".jpeg", ".webp"))
+    return _read(listing, row, lambda image: _foreground(image, size, lossy), None)
 
 
 def in_parallel(listing: Listing, work: Callable[[int], T], rows: Sequence[int]) -> Iterator[T]:
@@ -91,10 +92,10 @@ def _rgb(image: Image.Image, size: int | None) -> np.ndarray:
     return np.asarray(image.convert("RGB"))
 
 
-def _foreground(image: Image.Image, size: int) -> np.ndarray:
-    lossy = image.mode not in ("P", "1") and len(image.getcolors(32) or range(33)) > 32
+def _foreground(image: Image.Image, size: int, lossy: bool) -> np.ndarray:
+    soft = image.mode not in ("P", "1") and len(image.getcolors(32) or range(33)) > 32
     if len(image.getbands()) > 1:
         image = Image.fromarray(np.asarray(image.convert("RGB")).max(2))
     values = np.asarray(image.resize((size, size), Image.Resampling.NEAREST))
     # Class numbers and 0/1 masks count from 1; JPEG noise and soft edges are cut at half.
-    return (values > (values.max() / 2 if lossy else 0)).astype(np.uint8)[..., None]
+    return (values > (values.max() / 2 if lossy or soft else 0)).astype(np.uint8)[..., None]

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 import torch
 from pydantic import model_validator
 from torch import Tensor
+from torch.nn import functional
 
 from selfreg_ray.data import colour, geometry
 from selfreg_ray.data.draws import Draws
@@ -94,8 +95,8 @@ class ClassifierMethod(Method[C]):
             fused=True,
         )
 
-    def descend(self, step: Step, loss: Tensor) -> None:
-        """One update of `optimizer`, at the rate that the schedule gives this step."""
+    def scheduled(self, step: Step) -> torch.optim.SGD:
+        """The optimizer, at the rate that the schedule gives this step."""
         factor = {
             "constant": 1,
             "cosine": (1 + math.cos(math.pi * step.progress)) / 2,
@@ -103,7 +104,11 @@ class ClassifierMethod(Method[C]):
         }[self.settings.schedule]
         for group in self.optimizer.param_groups:
             group["lr"] = self.settings.lr * factor * group.get("share", 1)
-        step.update(loss, self.optimizer)
+        return self.optimizer
+
+    def supervised_loss(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        task = functional.cross_entropy(self.network(images), labels)
+        return {"loss": task, "task": task}
 
     def augment(self, images: Tensor, draws: Draws) -> Tensor:
         settings = self.settings

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from selfreg_ray.data.draws import Draws
 from selfreg_ray.data.images import Images, LabelledImages
+from selfreg_ray.methods.replay import Outputs, Replay
 from selfreg_ray.methods.workers import Workers
 from selfreg_ray.seeds import derive_seed
 
@@ -91,6 +92,8 @@ class Step:
     batch_size: int
     seed: int
     workers: Workers
+    # Kept from step to step where passes are recorded: for one worker on a card.
+    replays: dict[Optimizer, Replay] | None = None
 
     @functools.cached_property
     def random(self) -> Draws:
@@ -109,17 +112,51 @@ class Step:
         labels = torch.from_numpy(images.labels[self._indices(images, self.index)])
         return self.images(images), labels.to(self.workers.device, non_blocking=True)
 
-    def update(
-        self, loss: Tensor, optimizer: Optimizer, adjust: Callable[[], None] | None = None
-    ) -> None:
+    def update(self, loss: Tensor, optimizer: Optimizer) -> None:
         """Moves the optimizer's parameters, and no others, by the gradient over all workers.
 
-        `loss` is a mean over this worker's share. `adjust` may change the gradients first.
+        `loss` is a mean over this worker's share.
         """
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        self._backward(loss, optimizer)
+        self._move(optimizer)
+
+    def minimise(
+        self,
+        optimizer: Optimizer,
+        function: Callable[..., Outputs],
+        *inputs: Tensor,
+        phase: object = None,
+        adjust: Callable[[], None] | None = None,
+    ) -> Outputs:
+        """`update` on the `loss` among `function`'s outputs. Returns the others.
+
+        A card replays the recorded call, so `function` may depend only on its inputs, on the
+        module's tensors and on `phase`, and may not read a tensor's value or use `random`.
+        `adjust` may change the gradients before they are used.
+        """
+
+        def differentiate(*given: Tensor) -> Outputs:
+            outputs = function(*given)
+            self._backward(outputs.pop("loss"), optimizer)
+            return {name: value.detach() for name, value in outputs.items()}
+
+        if self.replays is None:
+            outputs = differentiate(*inputs)
+        else:
+            if optimizer not in self.replays or self.replays[optimizer].phase != phase:
+                self.replays[optimizer] = Replay(phase)
+            outputs = dict(self.replays[optimizer](differentiate, inputs, _parameters(optimizer)))
+        self._move(optimizer, adjust)
+        return outputs
+
+    def _backward(self, loss: Tensor, optimizer: Optimizer) -> None:
+        if loss.requires_grad:
+            with torch.autocast(self.workers.device.type, enabled=False):
+                torch.autograd.backward(loss, inputs=_parameters(optimizer))
+
+    def _move(self, optimizer: Optimizer, adjust: Callable[[], None] | None = None) -> None:
         with torch.autocast(self.workers.device.type, enabled=False):
-            torch.autograd.backward(loss, inputs=[p for p in parameters if p.requires_grad])
-            self.workers.average_([p.grad for p in parameters if p.grad is not None])
+            self.workers.average_([p.grad for p in _parameters(optimizer) if p.grad is not None])
             if adjust:
                 adjust()
             optimizer.step()
@@ -132,6 +169,10 @@ class Step:
         passes, places = np.divmod(np.arange(start, start + share), len(images))
         orders = {p: _order(self.seed, images.name, len(images), int(p)) for p in np.unique(passes)}
         return np.concatenate([order[places[passes == p]] for p, order in orders.items()])
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
 
 
 @functools.lru_cache(maxsize=16)

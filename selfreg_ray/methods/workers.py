@@ -28,6 +28,9 @@ class Workers:
         dist.all_gather(shares, share.detach().contiguous())
         return torch.cat(shares)
 
+    def share(self, whole: Tensor) -> Tensor:
+        return whole.chunk(self.count)[self.rank]
+
     def gather_objects(self, value: Any) -> list[Any]:
         values = [value] * self.count
         if self.count > 1:

@@ -129,7 +129,7 @@ def sentences(manifest: Manifest) -> list[str]:
     for verdict, wording in (
         ("the winner is better", "It is measurably better than {}."),
         ("no measurable difference", "There is no measurable difference between it and {}."),
-        ("the winner is worse", "It is measurably worse than {}: use that instead."),
+        ("the winner is worse", "It is measurably worse than {} on that score."),
         ("one seed cannot tell", "One seed cannot tell whether it differs from {}."),
     ):
         if names := [label(d.other, manifest) for d in found if d.verdict == verdict]:

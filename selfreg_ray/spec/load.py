@@ -109,6 +109,8 @@ def _read(spec: SpecLike) -> tuple[dict[str, Any], Path]:
     base = path.parent
     if not path.is_file():
         specs = shipped_specs()
+        if (path / "run.json").exists() and str(spec) not in specs:
+            raise InputError("this is a run and not a spec; go on with it by `selfreg resume`")
         if str(spec) not in specs:
             raise InputError(f"no such file or shipped spec; {hint(str(spec), specs)}")
         path, base = specs[str(spec)], Path()

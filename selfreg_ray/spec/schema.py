@@ -40,7 +40,10 @@ class Section(Strict):
     def _name_unknown_keys(cls, given: Any) -> Any:
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
-                raise ValueError(f"unknown key '{key}'; {hint(str(key), cls.model_fields)}")
+                advice = hint(str(key), cls.model_fields)
+                if "params" in cls.model_fields and not advice.endswith("?"):
+                    advice = f"a method's setting is params.{key}; otherwise {advice}"
+                raise ValueError(f"unknown key '{key}'; {advice}")
         return given
 
 

@@ -36,6 +36,8 @@ class Loop:
             1, self.method.epoch_size // settings.batch_size
         )
         self.total_steps: int = settings.epochs * self.epoch_steps
+        recorded = workers.device.type == "cuda" and workers.count == 1
+        self.replays: dict[Any, Any] | None = {} if recorded else None
         self._names: list[str] = []
         self._unread: list[Tensor] = []
         self._sums: list[Tensor] = []
@@ -78,6 +80,7 @@ class Loop:
             batch_size=method.settings.batch_size,
             seed=seed,
             workers=workers,
+            replays=self.replays,
         )
         with autocast(workers.device):
             losses = method.step(step)

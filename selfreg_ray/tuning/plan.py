@@ -78,8 +78,11 @@ class Plan:
             self._judge(record)
         if record.finished:
             self._close(record)
+        elif self.capacity.share(record) < job.gpus and self.manifest.spec.search.trials > 1:
+            # Now that its memory is known, it goes on from this checkpoint on less of the card.
+            del self.active[record_id]
         self._changed(record)
-        return not record.finished
+        return record_id in self.active
 
     def lost(self, record_id: str, error: str) -> None:
         """A job's process is gone. It starts again from its checkpoint."""

@@ -86,7 +86,7 @@ def test_three_generator_calls_give_the_six_calls_losses():
     method = built(tiny("cyclegan")).method
     a, b = 2 * torch.rand(2, 2, 3, 16, 16) - 1
     g, f, (judge_a, judge_b) = method.model.to_target, method.model.to_source, method.judges
-    found = method.generator_losses(a, b)[0]
+    found = method.generator_losses(a, b)
     close(
         found["adversarial"],
         ((judge_b(g(a)) - 1) ** 2).mean() + ((judge_a(f(b)) - 1) ** 2).mean(),

@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
@@ -95,27 +96,32 @@ class AdaIN(Method[AdaINSettings]):
         self.unseen_styles = StyleBank(self.model, unseen, HELD_OUT_IMAGES)
         self.optimizer = torch.optim.Adam(self.model.decoder.parameters(), settings.lr, fused=True)
 
-    def losses(self, images: Tensor, bank: StyleBank, draws: Draws) -> tuple[Tensor, Tensor]:
-        """The content loss and the style loss."""
-        images = random_crop(images, self.context.image_size, draws)
-        chosen = draws.integers(len(images), bank.count)
+    def draw(self, images: Tensor, bank: StyleBank, draws: Draws) -> tuple[Tensor, Tensor]:
+        """A crop of each image, and the number of a style for it."""
+        crops = random_crop(images, self.context.image_size, draws)
+        return crops, draws.integers(len(images), bank.count)
+
+    def losses(self, bank: StyleBank, images: Tensor, chosen: Tensor) -> dict[str, Tensor]:
         style = [level.rows(chosen) for level in bank.levels]
         levels, poolings = self.model.encode(images)
         target = adain(levels[-1], style[-1])
         redrawn, _ = self.model.encode(self.model.decode(target, poolings))
         content = functional.mse_loss(redrawn[-1], target)
-        return content, style_loss([statistics(level) for level in redrawn], style)
+        styled = style_loss([statistics(level) for level in redrawn], style)
+        return {
+            "loss": content + self.settings.lambda_s * styled,
+            "content": content,
+            "style": styled,
+        }
 
     def step(self, step: Step) -> dict[str, Tensor]:
-        content, style = self.losses(step.images(self.contents), self.styles, step.random)
-        step.update(content + self.settings.lambda_s * style, self.optimizer)
-        return {"content": content, "style": style}
+        drawn = self.draw(step.images(self.contents), self.styles, step.random)
+        return step.minimise(self.optimizer, functools.partial(self.losses, self.styles), *drawn)
 
     def evaluate(self, epoch: int) -> Evaluation:
         def both(images: Tensor, draws: Draws) -> Tensor:
-            return torch.stack(self.losses(images, self.unseen_styles, draws)).expand(
-                len(images), 2
-            )
+            found = self.losses(self.unseen_styles, *self.draw(images, self.unseen_styles, draws))
+            return torch.stack([found["content"], found["style"]]).expand(len(images), 2)
 
         content, style = infer(both, self.held_out, self.context.workers).mean(0).tolist()
         total = content + SCORING_LAMBDA_S * style

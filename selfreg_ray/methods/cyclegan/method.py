@@ -87,31 +87,29 @@ class CycleGAN(Method[CycleGANSettings]):
         self.untranslated = self.realism.distance(self.model.prepare, self.held_out)
         self.curve = torch.zeros(len(metrics.THRESHOLDS))
 
-    def step(self, step: Step) -> dict[str, Tensor]:
-        settings = self.settings
-        rate = settings.lr * min(1, (1 - step.progress) / max(settings.decay, 1e-9))
+    def schedule(self, progress: float) -> None:
+        rate = self.settings.lr * min(1, (1 - progress) / max(self.settings.decay, 1e-9))
         for optimizer in (self.generator_optimizer, self.judge_optimizer):
             optimizer.param_groups[0]["lr"] = rate
-        real = [self._batch(step, images) for images in (self.source, self.target)]
-        losses, fakes = self.generator_losses(*real)
-        weight = settings.lambda_cyc
-        total = losses["adversarial"] + weight * losses["cycle"]
-        total = total + weight * settings.lambda_id * losses.get("identity", 0)
-        step.update(total, self.generator_optimizer)
-        verdicts = []
-        for judge, pool, true, fake in zip(self.judges, self.pools, real, fakes, strict=True):
-            # Every worker keeps the whole pool, so that one checkpoint holds it.
-            workers, offered = step.workers, step.index * step.batch_size
-            shown = pool.exchange(workers.gather(fake), offered, step.random.host)
-            on_true, on_fake = judge(
-                torch.cat([true, shown.chunk(workers.count)[workers.rank]])
-            ).chunk(2)
-            verdicts.append((least_squares(on_true, 1) + least_squares(on_fake, 0)) / 2)
-        losses["discriminator"] = verdicts[0] + verdicts[1]
-        step.update(losses["discriminator"], self.judge_optimizer)
-        return losses
 
-    def generator_losses(self, a: Tensor, b: Tensor) -> tuple[dict[str, Tensor], list[Tensor]]:
+    def step(self, step: Step) -> dict[str, Tensor]:
+        self.schedule(step.progress)
+        real = [self._batch(step, images) for images in (self.source, self.target)]
+        losses = step.minimise(self.generator_optimizer, self.generator_losses, *real)
+        batches, workers, offered = [], step.workers, step.index * step.batch_size
+        for pool, true, name in zip(self.pools, real, ("fake_a", "fake_b"), strict=True):
+            # Every worker keeps the whole pool, so that one checkpoint holds it.
+            shown = pool.exchange(workers.gather(losses.pop(name)), offered, step.random.host)
+            batches.append(torch.cat([true, workers.share(shown)]))
+        return losses | step.minimise(self.judge_optimizer, self.judge_losses, *batches)
+
+    def judge_losses(self, *batches: Tensor) -> dict[str, Tensor]:
+        """Each batch is real images, and then as many translations."""
+        halves = [judge(batch).chunk(2) for judge, batch in zip(self.judges, batches, strict=True)]
+        a, b = ((least_squares(true, 1) + least_squares(fake, 0)) / 2 for true, fake in halves)
+        return {"loss": a + b, "discriminator": a + b}
+
+    def generator_losses(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
         """Three generator calls serve for six: under instance norm, batch mates change nothing."""
         count, identity = len(a), self.settings.lambda_id > 0
         to_b, to_a = self.model.to_target, self.model.to_source
@@ -126,7 +124,9 @@ class CycleGAN(Method[CycleGANSettings]):
         }
         if identity:
             losses["identity"] = functional.l1_loss(same_a[0], a) + functional.l1_loss(same_b[0], b)
-        return losses, [fake_a, fake_b]
+        kept = losses["cycle"] + self.settings.lambda_id * losses.get("identity", 0)
+        total = losses["adversarial"] + self.settings.lambda_cyc * kept
+        return losses | {"loss": total, "fake_a": fake_a, "fake_b": fake_b}
 
     def _batch(self, step: Step, images: Images) -> Tensor:
         batch = random_crop(step.images(images), self.context.image_size, step.random)

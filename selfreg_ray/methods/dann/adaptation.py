@@ -58,6 +58,7 @@ class Adaptation(ClassifierMethod[A]):
         effective = validators.effective_classes(self.predicted)
         scores = {
             "bnm": validators.bnm(probabilities),
+            "scaled_bnm": validators.scaled_bnm(both[:, :classes]),
             "im": validators.information(probabilities),
             "class_ami": validators.class_ami(probabilities, features),
             "effective_classes": effective,
@@ -73,4 +74,4 @@ class Adaptation(ClassifierMethod[A]):
 
     @classmethod
     def unlabelled_objectives(cls) -> Modes:
-        return {"bnm": "max", "im": "max", "class_ami": "max"}
+        return {"bnm": "max", "scaled_bnm": "max", "im": "max", "class_ami": "max"}

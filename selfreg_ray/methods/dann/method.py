@@ -25,7 +25,7 @@ class DANNSettings(AdaptationSettings):
     discriminator_width: int = setting(1024, "Width of the domain discriminator.", ge=1)
 
 
-def reverse_gradient(features: Tensor, strength: float) -> Tensor:
+def reverse_gradient(features: Tensor, strength: Tensor | float) -> Tensor:
     """The same values, through which a gradient comes back times `-strength`."""
     return features.detach() - strength * (features - features.detach())
 
@@ -58,11 +58,16 @@ class DANN(Adaptation[DANNSettings]):
     def step(self, step: Step) -> dict[str, Tensor]:
         source, labels = step.labelled(self.source)
         images = [self.augment(batch, step.random) for batch in (source, step.images(self.target))]
-        features = self.network.features(torch.cat(images))
-        task = functional.cross_entropy(self.network.head(features[: len(source)]), labels)
-        strength = self.settings.lambda_domain * reversal_strength(step.progress)
+        strength = source.new_full(
+            (), self.settings.lambda_domain * reversal_strength(step.progress)
+        )
+        return step.minimise(self.scheduled(step), self.losses, torch.cat(images), labels, strength)
+
+    def losses(self, images: Tensor, labels: Tensor, strength: Tensor) -> dict[str, Tensor]:
+        """The source's images come first."""
+        features = self.network.features(images)
+        task = functional.cross_entropy(self.network.head(features[: len(labels)]), labels)
         guesses = self.discriminator(reverse_gradient(features, strength))[:, 0]
-        from_source = torch.arange(len(guesses), device=guesses.device) < len(source)
+        from_source = torch.arange(len(guesses), device=guesses.device) < len(labels)
         domain = functional.binary_cross_entropy_with_logits(guesses, from_source.float())
-        self.descend(step, task + domain)
-        return {"task": task, "domain": domain}
+        return {"loss": task + domain, "task": task, "domain": domain}

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+SPREAD = 4
+
 
 def _entropy(probabilities: Tensor) -> Tensor:
     return torch.special.entr(probabilities).sum(-1)
@@ -15,6 +17,12 @@ def bnm(probabilities: Tensor) -> float:
     count, classes = probabilities.shape
     norm = torch.linalg.matrix_norm(probabilities.double(), "nuc")
     return float(norm) / math.sqrt(count * min(count, classes))
+
+
+def scaled_bnm(logits: Tensor) -> float:
+    """BNM with the logits at one fixed spread, so that mere sharpness earns nothing."""
+    centred = logits - logits.mean(1, keepdim=True)
+    return bnm((SPREAD * centred / centred.std().clamp(min=1e-12)).softmax(1))
 
 
 def information(probabilities: Tensor) -> float:

@@ -1,3 +1,4 @@
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -72,29 +73,40 @@ class CurriculumDINO(Method[DINOSettings]):
         self.start = self._scores()
 
     def step(self, step: Step) -> dict[str, Tensor]:
-        settings, images = self.settings, step.images(self.images)
+        images = step.images(self.images)
         large = self.crops.global_views(images, step.random)
         small = self.crops.local_views(images, step.random, self.curriculum.area(step.epoch))
+        self.schedule(step.progress)
+        limit = functools.partial(self.limit_gradients, step.epoch)
+        found = step.minimise(self.optimizer, self.losses, large, small, adjust=limit)
+        means = [found.pop("mean_output"), found.pop("mean_target")]
+        step.workers.average_(means)
+        self.follow(step.progress, means[0])
+        return found | {"teacher_mean_entropy": entropy(means[1])}
+
+    def losses(self, large: Tensor, small: Tensor) -> dict[str, Tensor]:
+        settings = self.settings
         with torch.no_grad():
             outputs = self.teacher_head(_features(self.model.backbone, large)).float()
             targets = teacher_probabilities(outputs, self.centre, settings.teacher_temperature)
         features = torch.cat([_features(self.student, views) for views in (large, small)], 1)
         loss = dino_loss(self.student_head(features).float(), targets, settings.student_temperature)
-        self._schedule(step.progress)
-        step.update(loss, self.optimizer, lambda: self._limit_gradients(step.epoch))
-        with torch.no_grad():
-            momentum = cosine(settings.teacher_momentum, 1, step.progress)
-            torch._foreach_lerp_(self.averaged, self.learnt, 1 - momentum)
-            means = [outputs.mean((0, 1)), targets.mean((0, 1))]
-            step.workers.average_(means)
-            self.centre.lerp_(means[0], 1 - settings.centre_momentum)
         return {
+            "loss": loss,
             "distillation": loss,
             "teacher_entropy": entropy(targets).mean(),
-            "teacher_mean_entropy": entropy(means[1]),
+            "mean_output": outputs.mean((0, 1)),
+            "mean_target": targets.mean((0, 1)),
         }
 
-    def _schedule(self, progress: float) -> None:
+    @torch.no_grad()
+    def follow(self, progress: float, mean_output: Tensor) -> None:
+        """Moves the teacher towards the student, and the centre towards the teacher's outputs."""
+        momentum = cosine(self.settings.teacher_momentum, 1, progress)
+        torch._foreach_lerp_(self.averaged, self.learnt, 1 - momentum)
+        self.centre.lerp_(mean_output, 1 - self.settings.centre_momentum)
+
+    def schedule(self, progress: float) -> None:
         settings = self.settings
         peak, warmup = settings.lr * settings.batch_size / 256, settings.warmup
         rate = cosine(peak, FINAL_LR, (progress - warmup) / (1 - warmup))
@@ -104,7 +116,7 @@ class CurriculumDINO(Method[DINOSettings]):
             settings.weight_decay, settings.final_weight_decay, progress
         )
 
-    def _limit_gradients(self, epoch: int) -> None:
+    def limit_gradients(self, epoch: int) -> None:
         if epoch < self.settings.freeze_epochs:
             self.student_head.prototypes.grad = None
         gradients = [p.grad for p in self.learnt if p.grad is not None]

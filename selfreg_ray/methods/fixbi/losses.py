@@ -11,6 +11,14 @@ def adaptive_threshold(confidence: Tensor, kappa: float) -> Tensor:
     return confidence.mean() - kappa * confidence.std()
 
 
+def balanced(probabilities: Tensor) -> Tensor:
+    """Three of Sinkhorn's rounds towards classes of equal weight. Images are the first axis."""
+    for _ in range(3):
+        probabilities = probabilities / probabilities.mean(0).clamp(min=1e-12)
+        probabilities = probabilities / probabilities.sum(-1, keepdim=True)
+    return probabilities
+
+
 def fixed_mixup(logits: Tensor, labels: Tensor, pseudo_labels: Tensor, ratio: float) -> Tensor:
     """`logits` are of `ratio` parts source image and the rest target image."""
     source = functional.cross_entropy(logits, labels)

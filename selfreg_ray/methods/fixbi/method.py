@@ -1,9 +1,11 @@
 import dataclasses
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from selfreg_ray.data.colour import match_contrast
 from selfreg_ray.methods import Context, Evaluation, Step, Variant
 from selfreg_ray.methods.context import place
 from selfreg_ray.methods.dann.adaptation import Adaptation
@@ -28,53 +30,69 @@ class FixBi(Adaptation[FixBiSettings]):
         self.optimizer.add_param_group({"params": [self.temperatures], "weight_decay": 0})
 
     def step(self, step: Step) -> dict[str, Tensor]:
-        settings, networks = self.settings, self.model.networks
         source, labels = step.labelled(self.source)
-        source = self.augment(source, step.random)
-        target = self.augment(step.images(self.target), step.random)
-        warm = step.epoch >= settings.warmup_epochs
-        weights = {
-            "mixup": settings.lambda_mixup,
-            "matching": settings.lambda_matching * warm,
-            "penalization": settings.lambda_penalization
-            * (not warm or settings.penalize == "always"),
-            "consistency": settings.lambda_consistency * warm,
-        }
+        plain = step.images(self.target)
+        source, target = self.augment(source, step.random), self.augment(plain, step.random)
+        weights = self.settings.loss_weights(step.epoch)
+        weighted = functools.partial(self.losses, weights)
+        batch = source, labels, target, plain
+        logged = step.minimise(self.scheduled(step), weighted, *batch, phase=weights)
+        # The gradient only ever raises a temperature, but momentum could carry one below 1.
+        self.temperatures.data.clamp_(min=1)
+        return logged
+
+    def losses(
+        self,
+        weights: dict[str, float],
+        source: Tensor,
+        labels: Tensor,
+        target: Tensor,
+        plain: Tensor,
+    ) -> dict[str, Tensor]:
+        settings, networks = self.settings, self.model.networks
+        if settings.match_contrast:
+            source = match_contrast(source, target)
         with torch.set_grad_enabled(bool(weights["matching"] or weights["penalization"])):
             logits = [network(target).float() for network in networks]
-        confidence, guesses = torch.stack(logits, 1).detach().softmax(2).max(2)
-        thresholds = self._thresholds(step.workers.gather(confidence))
-        confident = confidence >= thresholds
-        terms = dict.fromkeys(weights, confidence.new_zeros(()))
+        guesses, confident, thresholds = self._guess(plain, logits)
+        terms: dict[str, list[Tensor]] = {name: [] for name in weights}
         for own, network in enumerate(networks):
             peer, ratio = 1 - own, settings.ratios[own]
             if weights["mixup"]:
                 mixed = network(target.lerp(source, ratio))
-                terms["mixup"] = terms["mixup"] + losses.fixed_mixup(
-                    mixed, labels, guesses[:, own], ratio
-                )
+                terms["mixup"].append(losses.fixed_mixup(mixed, labels, guesses[own], ratio))
             if weights["matching"]:
-                taught = losses.matching(logits[own], guesses[:, peer], confident[:, peer])
-                terms["matching"] = terms["matching"] + taught
+                taught = losses.matching(logits[own], guesses[peer], confident[peer])
+                terms["matching"].append(taught)
             if weights["penalization"]:
-                terms["penalization"] = terms["penalization"] + losses.self_penalization(
-                    logits[own], guesses[:, own], ~confident[:, own], self.temperatures[own]
-                )
+                unsure = guesses[own], ~confident[own], self.temperatures[own]
+                terms["penalization"].append(losses.self_penalization(logits[own], *unsure))
         if weights["consistency"]:
             halfway = target.lerp(source, 0.5)
-            terms["consistency"] = losses.consistency(*(network(halfway) for network in networks))
-        if any(weights.values()):
-            self.descend(step, torch.stack([w * terms[name] for name, w in weights.items()]).sum())
-        # The gradient only ever raises a temperature, but momentum could carry one below 1.
-        self.temperatures.data.clamp_(min=1)
+            terms["consistency"].append(losses.consistency(*(net(halfway) for net in networks)))
+        sums = {name: sum(parts, target.new_zeros(())) for name, parts in terms.items()}
+        sums["loss"] = torch.stack([w * sums[name] for name, w in weights.items()]).sum()
         watched = {
             "threshold": thresholds,
-            "confident_share": confident.float().mean(0),
+            "confident_share": confident.float().mean(1),
             "temperature": self.temperatures,
         }
-        return terms | {
+        return sums | {
             f"{k}_{name}": v[i] for k, v in watched.items() for i, name in enumerate(_NAMES)
         }
+
+    @torch.no_grad()
+    def _guess(self, plain: Tensor, logits: list[Tensor]) -> tuple[Tensor, ...]:
+        """For each network: its labels for this worker's images, which are confident, and why."""
+        workers = self.context.workers
+        if self.settings.guess_from == "plain":
+            logits = [network(self.model.prepare(plain)).float() for network in self.model.networks]
+        probabilities = workers.gather(torch.stack(logits, 1).softmax(2))
+        if self.settings.balance:
+            probabilities = losses.balanced(probabilities)
+        confidence, guesses = probabilities.max(2)
+        thresholds = self._thresholds(confidence)
+        return workers.share(guesses).T, workers.share(confidence >= thresholds).T, thresholds
 
     def _thresholds(self, confidence: Tensor) -> Tensor:
         """One for each network, from the confidences of the whole batch."""

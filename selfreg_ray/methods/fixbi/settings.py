@@ -56,6 +56,15 @@ class FixBiSettings(AdaptationSettings):
     lambda_consistency: float = setting(1, "Weight of consistency.", ge=0, search=_WEIGHTS)
     penalize: Literal["warmup", "always"] = setting("warmup", "When self-penalization applies.")
     temperature: float = setting(5, "First value of self-penalization's temperature.", ge=1)
+    guess_from: Literal["augmented", "plain"] = setting(
+        "augmented", "The view of a target image that its pseudo-label is taken from."
+    )
+    balance: bool = setting(
+        False, "Even out pseudo-labels' classes in each batch. For targets with even classes."
+    )
+    match_contrast: bool = setting(
+        False, "Give a source image its partner's mean colour and contrast before mixing."
+    )
     max_source_drop: float = setting(
         0.1, "Reject an epoch whose source accuracy is this far below the start's.", ge=0, le=1
     )
@@ -72,6 +81,15 @@ class FixBiSettings(AdaptationSettings):
     def warmup_epochs(self) -> int:
         """Always leaves an epoch for matching."""
         return min(math.floor(self.warmup * self.epochs + 0.5), self.epochs - 1)
+
+    def loss_weights(self, epoch: int) -> dict[str, float]:
+        warm = epoch >= self.warmup_epochs
+        return {
+            "mixup": self.lambda_mixup,
+            "matching": self.lambda_matching * warm,
+            "penalization": self.lambda_penalization * (not warm or self.penalize == "always"),
+            "consistency": self.lambda_consistency * warm,
+        }
 
     @model_validator(mode="after")
     def _check(self) -> Self:

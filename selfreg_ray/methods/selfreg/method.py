@@ -117,18 +117,18 @@ class SelfRegularization(ClassifierMethod[SelfRegSettings]):
         images, labels = step.labelled(self.source)
         images = self.augment(images, step.random)
         if not self.settings.restyle:
-            task = functional.cross_entropy(self.network(images), labels)
-            self.descend(step, task)
-            return {"task": task}
+            return step.minimise(self.scheduled(step), self.supervised_loss, images, labels)
         redrawn = self.restyled.get(step.index, images, lambda: self.restyle(images, step.random))
-        restyled = self.network.features(redrawn)
+        return step.minimise(self.scheduled(step), self.losses, images, redrawn, labels)
+
+    def losses(self, images: Tensor, redrawn: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        restyled, weight = self.network.features(redrawn), self.settings.lambda_reg
         # Without the regulariser the clean pass still runs, or the ablation would also change
         # BatchNorm's running statistics.
-        with torch.set_grad_enabled(self.settings.lambda_reg > 0):
+        with torch.set_grad_enabled(weight > 0):
             clean = self.network.features(images)
         task, distance = self_regularization(clean, restyled, self.network.head(restyled), labels)
-        self.descend(step, task + self.settings.lambda_reg * distance)
-        return {"task": task, "regularization": distance}
+        return {"loss": task + weight * distance, "task": task, "regularization": distance}
 
     def evaluate(self, epoch: int) -> Evaluation:
         """Clean accuracy alone would favour no restyling, and the distance favours no features."""

@@ -1,5 +1,4 @@
 from torch import Tensor
-from torch.nn import functional
 
 from selfreg_ray.methods import ClassifierMethod, ClassifierSettings, Step
 
@@ -9,9 +8,8 @@ class SourceOnly(ClassifierMethod[ClassifierSettings]):
 
     def step(self, step: Step) -> dict[str, Tensor]:
         images, labels = step.labelled(self.source)
-        loss = functional.cross_entropy(self.network(self.augment(images, step.random)), labels)
-        self.descend(step, loss)
-        return {"task": loss}
+        images = self.augment(images, step.random)
+        return step.minimise(self.scheduled(step), self.supervised_loss, images, labels)
 
     def pictures(self) -> dict[str, Tensor]:
         return {"held_out": self.context.first(self.held_out)[None]}

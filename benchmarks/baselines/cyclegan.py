@@ -1,0 +1,30 @@
+from torch.nn.functional import l1_loss
+
+from benchmarks.baselines.loading import augmentation, batches, descend
+from selfreg_ray.methods.cyclegan.method import least_squares
+
+
+def train(method, steps, workers):
+    """Four generator calls and six discriminator calls, as CycleGAN's authors make."""
+    settings, judges = method.settings, method.judges
+    to_b, to_a = method.model.to_target, method.model.to_source
+    transform = augmentation(settings, method.context.image_size)
+    loaders = (
+        batches(method, s, transform, steps, workers) for s in (method.source, method.target)
+    )
+    for (a, _), (b, _) in zip(*loaders, strict=True):
+        step = yield
+        method.schedule(step.progress)
+        a, b = 2 * a - 1, 2 * b - 1
+        judges.requires_grad_(False)
+        fakes = to_a(b), to_b(a)
+        fooled = sum(least_squares(judge(x), 1) for judge, x in zip(judges, fakes, strict=True))
+        cycle = l1_loss(to_a(fakes[1]), a) + l1_loss(to_b(fakes[0]), b)
+        descend(method.generator_optimizer, fooled + settings.lambda_cyc * cycle)
+        judges.requires_grad_(True)
+        loss = 0
+        for judge, pool, real, fake in zip(judges, method.pools, (a, b), fakes, strict=True):
+            shown = pool.exchange(fake, step.index * step.batch_size, step.random.host)
+            loss += (least_squares(judge(real), 1) + least_squares(judge(shown), 0)) / 2
+        descend(method.judge_optimizer, loss)
+    yield

@@ -1,0 +1,115 @@
+"""The Expert: Tune with reused actors, OptunaSearch, ASHA, a DataLoader, and autocast on a card.
+
+Usage: python -m benchmarks.baselines.expert SPEC RUN_WITH_STAGES LOADER_WORKERS
+"""
+
+import io
+import itertools
+import json
+import os
+import statistics
+import sys
+from importlib import import_module
+
+from selfreg_ray import open_run
+from selfreg_ray.spec.load import load_spec
+from selfreg_ray.tuning.cluster import connected
+from selfreg_ray.tuning.preparation import prepare
+
+
+class Training:
+    """One configuration, an epoch at a time."""
+
+    def __init__(self, job, loader_workers):
+        from selfreg_ray.methods.workers import Workers
+        from selfreg_ray.training.setup import build, local_device
+
+        self.workers = Workers(local_device(job.gpus))
+        self.method = method = build(job, self.workers)
+        settings = method.settings
+        self.steps = settings.epoch_steps or method.epoch_size // settings.batch_size
+        self.total = self.steps * settings.epochs
+        train = import_module(f"benchmarks.baselines.{job.record.method}").train
+        self.trainer = train(method, self.total, loader_workers)
+        next(self.trainer)
+
+    def epoch(self, number):
+        import torch
+
+        from selfreg_ray.methods import Step
+        from selfreg_ray.training.setup import autocast
+
+        size = self.method.train().settings.batch_size
+        for index in range(number * self.steps, (number + 1) * self.steps):
+            with autocast(self.workers.device):
+                self.trainer.send(Step(index, number, index / self.total, size, 0, self.workers))
+        with torch.no_grad():
+            return self.method.eval().evaluate(number).metrics
+
+
+def main(spec, stages, loader_workers):
+    search, earlier = prepare(load_spec(spec), spec), open_run(stages)
+    choices = {name: dimension.choices for name, dimension in search.space.searched.items()}
+    points = [dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values())]
+    resources, objective, epochs = (
+        search.spec.resources,
+        search.objectives[0],
+        search.reference.epochs,
+    )
+    jobs = []
+    for point in points:
+        record = search.records(search.space.settings(point), id="trial", kind="trial")[-1]
+        if "style_crops" in record.settings:
+            record.settings["style_crops"] = 1  # It has no use for the product's bank.
+        weights = {name: earlier.records[stage].weights for name, stage in record.stages.items()}
+        jobs.append(search.job(record, earlier.url, weights, resources.gpus))
+
+    with connected(None, search.spec.method, io.StringIO()):
+        from ray import tune
+        from ray.tune.schedulers import ASHAScheduler
+        from ray.tune.search.optuna import OptunaSearch
+
+        class Trial(tune.Trainable):
+            def step(self):
+                if not self.iteration:
+                    self.training = Training(jobs[points.index(self.config)], int(loader_workers))
+                return self.training.epoch(self.iteration)
+
+            def reset_config(self, new_config):
+                return True
+
+            def save_checkpoint(self, folder):
+                import torch
+
+                method = self.training.method
+                optimizers = [v for v in vars(method).values() if hasattr(v, "param_groups")]
+                states = [part.state_dict() for part in (method, *optimizers)]
+                torch.save(states, os.path.join(folder, "state.pt"))
+
+        results = tune.Tuner(
+            tune.with_resources(Trial, {"cpu": resources.cpus, "gpu": resources.gpus}),
+            param_space={name: tune.choice(values) for name, values in choices.items()},
+            tune_config=tune.TuneConfig(
+                metric=objective.name,
+                mode=objective.mode,
+                search_alg=OptunaSearch(points_to_evaluate=points),
+                # Both sides run the same epochs, so ASHA stops nothing before the last.
+                scheduler=ASHAScheduler(max_t=epochs, grace_period=epochs),
+                num_samples=len(points),
+                max_concurrent_trials=search.spec.search.parallel,
+                reuse_actors=True,
+            ),
+            run_config=tune.RunConfig(
+                storage_path=os.path.abspath("expert"),
+                verbose=0,
+                checkpoint_config=tune.CheckpointConfig(2, objective.name, objective.mode, 1),
+            ),
+        ).fit()
+        assert not results.errors, results.errors[0]
+        last = [result.metrics[objective.name] for result in results]
+    print(json.dumps(statistics.fmean(last)))
+
+
+if __name__ == "__main__":
+    os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = "64"
+    main(*sys.argv[1:])

@@ -1,0 +1,90 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from selfreg_ray.data.cache import clear_cache
+from selfreg_ray.data.images import holdout
+from selfreg_ray.methods import Step
+from selfreg_ray.methods.workers import Workers
+from tests.data.test_readers import opened, pixels
+from tests.support import CPU, class_folders, drive, picture, same, tiny, weights
+
+
+@pytest.fixture
+def cache(monkeypatch):
+    monkeypatch.setenv("SELFREG_CACHE", "cache")
+    return Path("cache/images")
+
+
+@pytest.mark.parametrize("name", ["pixels.npy", "digests.npy", "check"])
+@pytest.mark.parametrize(
+    "harm", [lambda b: b[: len(b) // 2], lambda b: b[:-9] + b"123456789", lambda b: b""]
+)
+def test_a_damaged_cache_entry_is_rebuilt(cache, name, harm):
+    expected = pixels(opened(class_folders("set")))
+    (file,) = cache.glob(f"*/{name}")
+    file.write_bytes(harm(file.read_bytes()))
+    assert (pixels(opened("set")) == expected).all()
+
+
+def test_a_changed_file_is_decoded_again(cache):
+    opened(class_folders("set"))
+    new = picture("set/a/0.png", 99)
+    assert any((image == new).all() for image in pixels(opened("set")))
+
+
+def test_the_cache_keeps_to_its_bound_and_can_be_cleared(cache, monkeypatch):
+    monkeypatch.setenv("SELFREG_CACHE_GIB", str(12_000 / 2**30))
+    for number in range(5):
+        opened(class_folders(f"set{number}", seed=number))
+    assert len(list(cache.glob("*/pixels.npy"))) == 2
+    assert clear_cache() > 10_000
+    assert not cache.exists()
+
+
+def test_data_too_large_for_the_cache_streams_to_the_same_result(cache, monkeypatch):
+    spec = tiny("source_only", data={"source": class_folders("set", each=8), "test": None})
+    cached = drive(spec, "cached")
+    shutil.rmtree("cache")
+    shutil.copytree("set", "copy")
+    monkeypatch.setenv("SELFREG_CACHE_GIB", "0")
+    streamed = drive(spec, "streamed", {"data.source": "copy"})
+    assert not list(cache.glob("*/pixels.npy"))
+    assert same(weights(streamed), weights(cached))
+
+
+@given(
+    st.lists(st.integers(1, 60), min_size=1, max_size=6), st.floats(0.01, 0.5), st.integers(0, 99)
+)
+def test_the_hold_out_is_stratified_and_seeded(counts, share, seed):
+    labels = np.repeat(np.arange(len(counts)), counts)
+    held = holdout(labels, share, seed)
+    assert (held == holdout(labels, share, seed)).all()
+    for label, count in enumerate(counts):
+        taken = held[labels == label].sum()
+        assert abs(taken - share * count) <= 1
+        assert 0 < taken < count or count == 1 > taken
+
+
+@pytest.mark.parametrize("batch", [5, 11, 30])
+def test_every_batch_is_full_and_a_pass_shows_each_image_once(batch):
+    images = opened(class_folders("set"))
+    steps = [Step(index, 0, 0, batch, 0, Workers(CPU)).labelled(images) for index in range(12)]
+    assert {len(labels) for _, labels in steps} == {batch}
+    shown = torch.cat([found for found, _ in steps])
+    for one_pass in shown.split(12):
+        assert len(one_pass.unique(dim=0)) == 12
+    assert not torch.equal(shown[:12], shown[12:24])
+
+
+@pytest.mark.parametrize("method", ["source_only", "dino"])
+def test_fewer_images_than_a_batch_train(method):
+    data = {"source": class_folders("set", each=3), "test": class_folders("one", "a", 1)}
+    run = drive(tiny(method, data=data, batch_size=32, epoch_steps=None))
+    assert (run.best.state, run.best.epochs) == ("complete", 4)
+    assert run.best.test
