@@ -142,7 +142,7 @@ class Cluster(contextlib.ExitStack):
         super().__enter__()
         self.home = tempfile.mkdtemp(prefix="ray-", dir="/tmp")
         self.callback(shutil.rmtree, self.home, ignore_errors=True)
-        environment = guarded_environment(self.home)
+        environment = guarded_environment(self.home) | {"RAY_TMPDIR": self.home}
         self.token = environment["RAY_AUTH_TOKEN"]
         self.client = {name: environment[name] for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN")}
         port = free_port()
@@ -171,7 +171,7 @@ def _serve_nodes():
     cluster = RayCluster()
     for number, line in enumerate(sys.stdin):
         os.environ["SELFREG_CACHE"] = os.path.abspath(f"cache-{number}")
-        head = {} if number else {"temp_dir": os.getcwd(), "dashboard_host": "127.0.0.1"}
+        head = {} if number else {"dashboard_host": "127.0.0.1"}
         node = cluster.add_node(
             wait=False, dashboard_agent_listen_port=free_port(), **head, **json.loads(line)
         )

@@ -76,7 +76,11 @@ def hparams_rows(page, count):
 
 def test_hparams_lists_every_trial_while_they_run_and_sorts_by_score():
     with pytest.raises(Killed):
-        drive(awkward(9), kill_if=lambda record: record.id == "0007")
+        drive(
+            awkward(9),
+            overrides={"search.prune": False},
+            kill_if=lambda record: record.id >= "0007",
+        )
     run = selfreg_ray.open_run("run")
     with board("run") as address, browser_page() as (page, faults):
         assert address.startswith("http://127.0.0.1:")
@@ -103,7 +107,7 @@ def test_board_compares_runs_from_a_disk_and_a_bucket(s3):
         page.goto(f"{address}#hparams")
         hparams_rows(page, 4)
         assert {"first/0002", "second/0000"} <= set(page.request.get(f"{address}data/runs").json())
-        assert page.request.get(f"{address}data/plugin/projector/runs").json()
+        assert page.request.get(f"{address}data/plugin/projector/runs").json() == ["second/0000"]
         assert faults == []
 
 

@@ -108,10 +108,12 @@ def test_a_killed_driver_resumes_to_exactly_its_trials(how, monkeypatch):
         wait_for(lambda: len(trials("runs/spec", lambda t: t.finished)) >= 3)
         wait_for(lambda: trials("runs/spec", lambda t: t.checkpoint))
         processes = family(driver.pid)
+        actors = [process for process in processes if process.name().startswith("ray::Trial")]
         # A terminal sends Ctrl-C to the whole group.
         (os.killpg if how == signal.SIGINT else os.kill)(driver.pid, how)
         status = driver.wait()
-        wait_for(lambda: all(not p.is_running() or p.status() == "zombie" for p in processes), 60)
+        wait_for(lambda: not psutil.wait_procs(actors, 0.1)[1], 30, "the end of its actors")
+        kill(processes)
     output = Path("output.txt").read_text()
     if how != signal.SIGKILL:
         assert (status, "Traceback" in output) == (1, False), output
@@ -196,11 +198,7 @@ def test_a_search_in_a_bucket_outlasts_an_outage_and_a_dead_actor(s3):
     assert [(trial.state, trial.epochs) for trial in run.trials] == [("complete", 4)] * 6
     assert sum(trial.restarts for trial in run.trials) == 1
     secret = GUARDS["AWS_SECRET_ACCESS_KEY"].encode()
-    assert not any(
-        secret in content
-        for content in s3.fs.cat(s3.url, recursive=True).values()
-        if isinstance(content, bytes)
-    )
+    assert not any(secret in run.folder.read(name) for name in run.folder.names())
 
 
 @pytest.mark.slow

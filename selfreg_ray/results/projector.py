@@ -33,6 +33,8 @@ def write_projector(run: Folder, manifest: Manifest) -> None:
         features, rows = found
         numbers = ("\t".join(f"{value:.4g}" for value in row) for row in features.tolist())
         labels = ("\t".join(" ".join(cell.split()) for cell in row) for row in rows)
-        run.write(f"{FOLDER}/features.tsv", "\n".join(numbers).encode())
-        run.write(f"{FOLDER}/labels.tsv", "\n".join(["domain\tclass", *labels]).encode())
-        run.write(f"{FOLDER}/projector_config.pbtxt", _CONFIG.encode())
+        run.write(f"{FOLDER}/{manifest.winner}/features.tsv", "\n".join(numbers).encode())
+        run.write(
+            f"{FOLDER}/{manifest.winner}/labels.tsv", "\n".join(["domain\tclass", *labels]).encode()
+        )
+        run.write(f"{FOLDER}/{manifest.winner}/projector_config.pbtxt", _CONFIG.encode())

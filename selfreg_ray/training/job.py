@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from selfreg_ray.seeds import derive_seed
 from selfreg_ray.spec.schema import Data, Resources
 from selfreg_ray.store.records import Epoch, Fingerprint, Metrics, Objective, Record, State
 
@@ -26,6 +27,11 @@ class Job:
     scoring: bool = False
     # While scoring, also store features of the source and test images for plots.
     embedding: bool = False
+
+    @property
+    def mark(self) -> float:
+        """A few bytes of memory that its workers reserve, by which the reservation is found."""
+        return 1 + derive_seed(self.run, self.record.id) % 2**22
 
 
 @dataclass(repr=False)

@@ -7,9 +7,11 @@ import logging
 import os
 import secrets
 import shutil
+import signal
 import site
 import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -77,10 +79,13 @@ def connected(address: str | None, method: str, log: io.StringIO) -> Iterator[No
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         stack.callback(ray.shutdown)
         options = {"log_to_driver": False, "configure_logging": False}
+        on_termination = signal.getsignal(signal.SIGTERM)
         if address:
             _join(address, method, options)
         else:
             _start(folder, options)
+        if callable(on_termination) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_termination)  # Ray has replaced the caller's.
         yield
 
 

@@ -12,6 +12,7 @@ import threading
 from typing import Any
 
 import ray
+from ray.util.placement_group import PlacementGroup
 
 from selfreg_ray.training.job import Job, Report
 
@@ -103,11 +104,18 @@ class OnTrain:
         try:
             config = {"job": job, "mailbox": self._mailbox}
             run = RunConfig(name="trial", storage_path=scratch)
-            torch_trainer(_report_to_mailbox, config, job.resources, job.gpus, run).fit()
+            torch_trainer(_report_to_mailbox, config, job, run).fit()
         except Exception as error:
             self._error = str(error)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def free_workers(job: Job) -> None:
+    """After a trial's actor has died. Ray Train does this itself only where the dashboard runs."""
+    for name, group in ray.util.placement_group_table().items():
+        if group["state"] != "REMOVED" and group["bundles"][0].get("memory") == job.mark:
+            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(name)))
 
 
 def _report_to_mailbox(config: dict[str, Any]) -> None:

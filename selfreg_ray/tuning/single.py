@@ -75,7 +75,7 @@ def trainer(
     records = prepared.records(prepared.reference, id="0000", kind="trial")
     gpus = Capacity(prepared.spec.resources, cluster_nodes()).share(records[-1])
     jobs = [prepared.job(record, "", {}, gpus) for record in records]
-    return torch_trainer(_train, {"jobs": jobs}, prepared.spec.resources, gpus, run_config)
+    return torch_trainer(_train, {"jobs": jobs}, jobs[-1], run_config)
 
 
 def _train(config: dict[str, list[Job]]) -> None:

@@ -1,6 +1,5 @@
 """Builds Ray Train's TorchTrainer for a trial."""
 
-import os
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -15,18 +14,18 @@ from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch.config import _TorchBackend
 
 from selfreg_ray.methods.workers import Workers
-from selfreg_ray.spec.schema import Resources
+from selfreg_ray.training.job import Job
 from selfreg_ray.training.setup import local_device
 
 
 def torch_trainer(
     loop: Callable[[dict[str, Any]], None],
     config: dict[str, Any],
-    resources: Resources,
-    gpus: float,
+    job: Job,
     run: RunConfig | None,
 ) -> TorchTrainer:
-    per_worker = {"CPU": float(resources.cpus)} | ({"GPU": gpus} if gpus else {})
+    resources, gpus = job.resources, job.gpus
+    per_worker = {"CPU": resources.cpus, "memory": job.mark} | ({"GPU": gpus} if gpus else {})
     return TorchTrainer(
         loop,
         train_loop_config=config,
@@ -56,23 +55,17 @@ class _Backend(_TorchBackend):
             super().on_start(worker_group, TorchConfig(backend))
             return
         self.folder = worker_group.execute_single(0, tempfile.mkdtemp)
-        joining = [
-            worker_group.execute_single_async(
-                rank,
-                dist.init_process_group,
-                backend=backend,
-                init_method=f"file://{os.path.join(str(self.folder), 'store')}",
-                rank=rank,
-                world_size=len(nodes),
-            )
-            for rank in range(len(nodes))
-        ]
-        ray.get(joining)
+        start, count = worker_group.execute_single_async, len(nodes)
+        ray.get([start(rank, _join, backend, self.folder, rank, count) for rank in range(count)])
 
     def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
         super().on_shutdown(worker_group, backend_config)
         if self.folder:
             worker_group.execute_single(0, shutil.rmtree, self.folder, ignore_errors=True)
+
+
+def _join(backend: str, folder: str, rank: int, count: int) -> None:
+    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=count)
 
 
 def _node() -> tuple[str, bool]:

@@ -13,6 +13,7 @@ from ray.tune.search import Searcher
 
 from selfreg_ray.tuning.capacity import cluster_nodes
 from selfreg_ray.tuning.cluster import environment
+from selfreg_ray.tuning.hosts import free_workers
 from selfreg_ray.tuning.plan import Plan
 from selfreg_ray.tuning.trainable import Trial
 
@@ -87,6 +88,9 @@ class _Decisions(FIFOScheduler):
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
         if record_id := self._link.jobs.pop(trial.trial_id, None):
+            job = self._link.plan.active[record_id]
+            if job.resources.on_train:
+                free_workers(job)
             self._link.call(self._link.plan.lost, record_id, str(trial.get_error()))
 
     def choose_trial_to_run(self, tune_controller: Any) -> None:

@@ -1,0 +1,77 @@
+"""The manual's examples work, and its links lead somewhere."""
+
+import re
+import shlex
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import typer
+
+import selfreg_ray
+from selfreg_ray import cli
+from selfreg_ray.methods.registry import load_method
+from selfreg_ray.spec.load import load_spec, parse_yaml
+from selfreg_ray.spec.space import Space
+from tests.support import PROJECT, drive, tiny
+
+PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/**/*.md"))]
+
+
+def blocks(language, pages=PAGES):
+    found = (re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S) for page in pages)
+    return [textwrap.dedent(block) for page in found for block in page]
+
+
+@pytest.mark.parametrize("text", blocks("yaml"), ids=lambda text: text.split()[1])
+def test_specs_are_valid(text):
+    spec = load_spec(parse_yaml(text))
+    space = Space(load_method(spec.method).settings_type, spec.params, spec.constraints)
+    assert space.problem(space.defaults()) is None
+
+
+def test_command_lines_parse():
+    lines = [
+        shlex.split(line.partition(" > ")[0], True) for b in blocks("sh") for line in b.splitlines()
+    ]
+    lines = [words for words in lines if words and words[0].endswith("selfreg")]
+    commands = typer.main.get_command(cli.app).commands
+    assert len(lines) > 20
+    for _, name, *words in lines:
+        assert not commands[name].make_context(name, words).args
+
+
+@pytest.mark.slow
+def test_the_python_example_runs():
+    (code,) = blocks("python", [PROJECT / "docs/commands.md"])
+    exec(code, {})
+    assert len(selfreg_ray.open_run("runs/quickstart").trials) == 4
+
+
+def test_the_onnx_example_runs_with_onnxruntime_alone():
+    drive(tiny("source_only")).export("model", formats=["onnx"])
+    (code,) = blocks("python", [PROJECT / "docs/exports.md"])
+    code += "import sys; assert 'torch' not in sys.modules"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() in "0123456789"
+
+
+def test_the_worked_example_is_the_file_and_is_short():
+    (code,) = blocks("python", [PROJECT / "docs/own-method.md"])
+    assert code == (PROJECT / "examples/mixup.py").read_text()
+    assert code.count("\n") < 60
+
+
+def test_the_settings_reference_is_current():
+    printed = subprocess.check_output([sys.executable, PROJECT / "docs/settings.py"], text=True)
+    assert printed == (PROJECT / "docs/settings.md").read_text(), "run make docs"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
