@@ -11,8 +11,8 @@ params:
   generator: {choices: [omega, resnet, unet]}
   residual: {choices: [true, false]}
   lr: 4e-4
-  epochs: 10
-  epoch_steps: 250
+  epochs: 6
+  epoch_steps: 500
   width: 16
   blocks: 2
   discriminator_width: 32

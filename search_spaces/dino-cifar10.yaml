@@ -1,4 +1,5 @@
-# Curriculum DINO on CIFAR-10 class folders, on two cores. Labels serve only the k-NN score.
+# Curriculum DINO on CIFAR-10 class folders, with a small CNN, for minutes on a GPU.
+# Labels serve only the k-NN score.
 method: dino
 data:
   source: data/cifar10
@@ -11,14 +12,15 @@ params:
   high_4: {low: 0.1, high: 0.4}
   low_4: {low: 0.03, high: 0.15}
   share_1: {low: 0.5, high: 4, log: true}
-  lr: 8e-3
-  epochs: 30
-  batch_size: 64
+  lr: 2e-3
+  epochs: 60
+  batch_size: 128
   local_crops: 4
   backbone: small_cnn
-  backbone_args: {width: 16}
-  outputs: 256
-  head_width: 256
-  head_bottleneck: 64
-  teacher_momentum: 0.98
-search: {trials: 8, confirm: 1}
+  backbone_args: {width: 48, stride: 1}
+  outputs: 1024
+  head_width: 512
+  head_bottleneck: 128
+  teacher_temperature: 0.06
+  teacher_momentum: 0.97
+search: {trials: 6, prune: false, confirm: 2}

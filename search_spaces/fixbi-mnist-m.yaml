@@ -10,7 +10,7 @@ data:
 params:
   lambda_sd: {low: 0.55, high: 0.9}
   kappa: {low: 0.5, high: 2.5}
-  lr: {low: 1e-2, high: 4e-2, log: true}
+  lr: {low: 5e-3, high: 2e-2, log: true}
   warmup: 0.1
   guess_from: plain
   balance: true

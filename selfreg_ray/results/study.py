@@ -14,10 +14,13 @@ from selfreg_ray.spec.ranges import Choices, Dimension, canonical
 from selfreg_ray.spec.space import Params, dimension_of
 from selfreg_ray.store.records import Manifest, Record
 
-# ASHA keeps the best third at each rung. The first rung is a sixth of the way through.
+# ASHA keeps the best third at each rung. The first rung is a twelfth of the way through.
 REDUCTION = 3
-FIRST_RUNG = 1 / 6
-RANDOM_TRIALS = 4
+FIRST_RUNG = 1 / 12
+# A quarter of the trials, within these bounds, are drawn before TPE takes over.
+RANDOM_TRIALS = (4, 10)
+# With Optuna's 24, TPE keeps to its first good region.
+CANDIDATES = 6
 
 
 def rungs(epochs: int) -> list[int]:
@@ -54,7 +57,11 @@ class Study:
             # Grouping models conditional parameters together with those that they appear with.
             with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
                 sampler = optuna.samplers.TPESampler(
-                    seed=seed, n_startup_trials=RANDOM_TRIALS, group=True, multivariate=True
+                    seed=seed,
+                    n_startup_trials=sorted([*RANDOM_TRIALS, search.trials // 4])[1],
+                    n_ei_candidates=CANDIDATES,
+                    group=True,
+                    multivariate=True,
                 )
         self.optuna = optuna.create_study(
             study_name=manifest.name,
