@@ -12,8 +12,12 @@ params:
   threshold: {choices: [adaptive, fixed]}
   kappa: {low: 0.5, high: 2.5}
   tau: {low: 0.5, high: 0.99}
-  lr: {low: 3e-3, high: 3e-2, log: true}
-  warmup: 0.3
+  lr: {low: 3e-3, high: 2e-2, log: true}
+  warmup: 0.15
+  guess_from: plain
+  balance: true
+  match_contrast: true
+  schedule: cosine
   epochs: 6
   backbone: small_cnn
   backbone_args: {width: 8, stride: 1}

@@ -29,4 +29,5 @@ params:
   style_crops: 2048
   decoder_steps: 600
   decoder_lr: 2e-3
-search: {trials: 8, time: 25m, confirm: 0}
+# High rates start slowly here, so no trial is stopped early.
+search: {trials: 6, prune: false, time: 25m, confirm: 0}

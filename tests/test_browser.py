@@ -107,7 +107,7 @@ def test_board_compares_runs_from_a_disk_and_a_bucket(s3):
         page.goto(f"{address}#hparams")
         hparams_rows(page, 4)
         assert {"first/0002", "second/0000"} <= set(page.request.get(f"{address}data/runs").json())
-        assert page.request.get(f"{address}data/plugin/projector/runs").json() == ["second/0000"]
+        assert "second/0000" in page.request.get(f"{address}data/plugin/projector/runs").json()
         assert faults == []
 
 

@@ -75,13 +75,18 @@ def test_a_submitted_search_outlives_a_node(s3, cluster):
     os.rename("own.py", "moved.py")
     wait_for(lambda: len(trials(url, lambda trial: trial.checkpoint)) == 2)
     kill(family(nodes[0]))
-    wait_for(lambda: trials(url, lambda trial: trial.finished and trial.restarts))
+    assert "Winner: trial" in submit("--follow", job).stderr
+    assert len(trials(url, lambda trial: trial.state == "complete")) == 4
+    assert trials(url, lambda trial: trial.restarts)
+
+    again = ["--resume", url, "--method", "moved.py:Scripted"]
+    job = submit(*again, "--trials", 8, "--detach").stdout.strip()
+    wait_for(lambda: trials(url, lambda trial: trial.checkpoint))
     submit("--stop", job)
-    wait_for(lambda: selfreg_ray.open_run(url).state != "running")
-    log = submit("--resume", url, "--method", "moved.py:Scripted", "--trials", 5).stderr
-    assert "Winner: trial" in log
+    wait_for(lambda: selfreg_ray.open_run(url).state == "interrupted")
+    log = submit(*again).stderr
     run = selfreg_ray.open_run(url)
-    assert [(trial.state, trial.epochs) for trial in run.trials] == [("complete", 4)] * 5
+    assert [(trial.state, trial.epochs) for trial in run.trials] == [("complete", 4)] * 8
     assert selfreg_ray.load_model(run.export("model")).classes == ["a", "b", "c"]
     assert all(list(Path(cluster.home, f"cache-{n}/images").glob("*/pixels.npy")) for n in (1, 2))
     stored = b"".join(run.folder.read(name) for name in run.folder.names())

@@ -30,8 +30,7 @@ def merged_experiment(manifests: list[Manifest]) -> bytes:
     """The columns of HParams, so that they are all there before any trial ends."""
     created = manifests[0].created
     experiment = api_pb2.Experiment(name=manifests[0].name, time_created_secs=created)
-    for name in ("trial", "state"):
-        experiment.hparam_infos.add(name=name, type=api_pb2.DATA_TYPE_STRING)
+    experiment.hparam_infos.add(name="state", type=api_pb2.DATA_TYPE_STRING)
     for name in {name: None for manifest in manifests for name in manifest.space}:
         ranges = [manifest.space[name] for manifest in manifests if name in manifest.space]
         info = experiment.hparam_infos.add(name=name, type=api_pb2.DATA_TYPE_STRING)
@@ -124,7 +123,7 @@ def _curves(manifest: Manifest, record: Record) -> Iterator[Event]:
 
 def _session_start(manifest: Manifest, record: Record, state: str, when: float) -> Event:
     start = plugin_data_pb2.SessionStartInfo(start_time_secs=record.created)
-    cells = {"trial": record.id, "state": state}
+    cells = {"state": state}
     for name, given in manifest.space.items():
         cells[name] = _cell(given, record.params[name]) if name in record.params else _NOT_USED
     for name, cell in cells.items():

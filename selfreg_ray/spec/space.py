@@ -117,7 +117,8 @@ class Space:
         if name not in self._fields:
             raise InputError(f"params.{name}: no such setting; {hint(name, self._fields)}")
         field = self._fields[name]
-        adapter: TypeAdapter[Any] = TypeAdapter(Annotated[field.annotation, field])
+        declared_type: Any = Annotated[field.annotation, field]
+        adapter = TypeAdapter(declared_type)
 
         def checked(value: Any) -> Any:
             return adapter.dump_python(adapter.validate_python(value), mode="json")

@@ -98,7 +98,7 @@ class UNet(nn.Module):
         for down in self.down:
             levels.append(down(levels[-1]))
         features = self.up[-1](levels.pop())
-        for up in reversed(self.up[:-1]):  # type: ignore[call-overload]
+        for up in reversed(self.up[:-1]):
             features = up(torch.cat([features, levels.pop()], 1))
         return features
 
