@@ -39,7 +39,7 @@ CASES = {
         "selfreg-mnist-m-cpu",
         _RESTYLING
         | {"encoder": "vgg16", "encoder_depth": 2, "decoder_lr": 5e-4, "epoch_steps": 40},
-        (3, 60),
+        (3, 40),
     ),
     "selfreg-shallow": ("selfreg-mnist-m-cpu", _RESTYLING, (3, 24)),
     "dino": (
@@ -48,8 +48,10 @@ CASES = {
             "crop_schedule": _choices("plain", "small"),
             "lr": _choices(1e-3, 2e-3, 3e-3, 4e-3),
             "backbone_args": {"width": 16},
-            "local_crops": 4,
-            "batch_size": 64,
+            "local_crops": 8,
+            "outputs": 256,
+            "head_width": 256,
+            "head_bottleneck": 64,
         },
         (2, 10),
     ),
@@ -65,7 +67,7 @@ CASES = {
             "max_source_drop": 1,
             "min_class_share": 0,
         },
-        (6, 20),
+        (6, 12),
     ),
     "cyclegan": (
         "cyclegan-horse2zebra-small",
@@ -78,13 +80,12 @@ CASES = {
             "max_kid_ratio": 1e9,
             "epoch_steps": 100 if ON_CARD else 15,
         },
-        (2, 3),
+        (2, 2),
     ),
 }
 
 
 def _spec(name):
-
     base, params, epochs = CASES[name]
     fixed = {
         k: v for k, v in load_spec(base).params.items() if not (isinstance(v, dict) and "low" in v)

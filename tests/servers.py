@@ -171,9 +171,14 @@ def _serve_nodes():
     cluster = RayCluster()
     for number, line in enumerate(sys.stdin):
         os.environ["SELFREG_CACHE"] = os.path.abspath(f"cache-{number}")
-        head = {} if number else {"dashboard_host": "127.0.0.1"}
+        # Nodes that shared a folder would replace the job's files under each other.
+        own = (
+            {"temp_dir": os.path.abspath(str(number))}
+            if number
+            else {"dashboard_host": "127.0.0.1"}
+        )
         node = cluster.add_node(
-            wait=False, dashboard_agent_listen_port=free_port(), **head, **json.loads(line)
+            wait=False, dashboard_agent_listen_port=free_port(), **own, **json.loads(line)
         )
         raylet = node.all_processes["raylet"][0].process.pid
         print("node", json.dumps([cluster.address, raylet]), flush=True)
