@@ -68,7 +68,7 @@ def test_a_spec_reads_the_same_however_it_is_saved(content):
         ("high: 0.1", "high: 1e-5", "params.lr: low .* is above high .*; swap them"),
         ("low: 1e-4", "low: 0", "params.lr: a log range cannot start at 0; use a low above 0"),
         ("high:", "hihg:", "params.lr.high: is missing"),
-        ("{low: 1e-4, high: 0.1, log: true}", "[0.1, 0.2]", "write {choices"),
+        ("{low: 1e-4, high: 0.1, log: true}", "[0.1, 0.2]", "or {choices"),
         ("{low: 1e-4, high: 0.1, log: true}", "0,1", "params.lr: input should be a valid number"),
         ("source_only", "source-only", "did you mean 'source_only'"),
         ("small_cnn", "resnet_18", "did you mean 'resnet18'"),

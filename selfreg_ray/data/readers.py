@@ -110,7 +110,24 @@ def _folder(tree: Tree, source: Source, split: str, labelled: bool, inner: bool 
         # One folder of images inside the one named is a set with a single class.
         alone = [normal(posixpath.basename(tree.root))] * len(images)
         return tree.listing(images, alone if inner else None)
+    if not source.classes:
+        _refuse_domains(tree, folders)
     return _class_folders(tree, loose)
+
+
+def _refuse_domains(tree: Tree, folders: list[str]) -> None:
+    """Office-31's top folder would otherwise be read as the classes amazon, dslr and webcam."""
+    inner: dict[str, set[str]] = {folder: set() for folder in folders}
+    for parts in (path.split("/") for path in tree.images):
+        if len(parts) > 2:
+            inner[parts[0]].add(parts[-2])
+    shared = sorted(set.intersection(*inner.values()))
+    if len(folders) > 1 and len(shared) > 1:
+        raise InputError(
+            f"each folder in {tree.root} holds the same ones ({shared[0]}, {shared[1]}), as "
+            f"domains do; name one, such as {folders[0]}. If they are the classes, list them "
+            "under `classes`"
+        )
 
 
 def _class_folders(tree: Tree, loose: list[str]) -> Listing:

@@ -49,7 +49,9 @@ def load_method(name: str, source: str | None = None) -> type[Method[Any]]:
         return load_method(f"selfreg_ray.methods.{(METHODS | STAGES)[name]}")
     place, _, attribute = name.rpartition(":")
     if not place:
-        raise InputError(f"method: no method '{name}'; {hint(name, METHODS)}, or FILE.py:Class")
+        raise InputError(
+            f"method: '{name}' is not built in, nor FILE.py:Class; {hint(name, METHODS)}"
+        )
     source = source or read_source(name)
     try:
         module = importlib.import_module(place) if source is None else _execute(place, source)

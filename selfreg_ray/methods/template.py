@@ -6,7 +6,6 @@ from typing import Any
 from pydantic import BaseModel
 
 from selfreg_ray.methods.registry import load_method
-from selfreg_ray.spec.ranges import holds
 from selfreg_ray.spec.schema import Data, Resources, Search
 from selfreg_ray.spec.settings import declared
 
@@ -40,9 +39,7 @@ def template(name: str) -> str:
     lines += ["", "# A value is fixed. {low, high, log, step} or {choices} is searched.", "params:"]
     for key, field in method.settings_type.model_fields.items():
         searched = declared(field, "search")
-        values = {k: f.default for k, f in method.settings_type.model_fields.items()}
-        active = bool(searched) and holds(declared(field, "when"), values)
-        lines.append(_line(method.settings_type, key, searched or None, active))
+        lines.append(_line(method.settings_type, key, searched or None, bool(searched)))
     lines += [
         "",
         "search:",

@@ -135,7 +135,8 @@ def load_model(
     """Opens an export. `method` is needed only if it defines the model's class itself."""
     files = Folder(folder)
     if not files.exists(WEIGHTS):
-        advice = "that is a run; export it first" if files.exists("run.json") else f"no {WEIGHTS}"
+        advice = "name the folder that `selfreg export` wrote"
+        advice = "that is a run; export it first" if files.exists("run.json") else advice
         raise InputError(f"{files.url} is not an exported model: {advice}")
     try:
         config = json.loads(files.read(CONFIG)) if files.exists(CONFIG) else {}

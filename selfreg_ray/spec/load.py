@@ -61,6 +61,8 @@ def parse_yaml(text: str | bytes) -> Any:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
         if "depth" in str(problem):
             problem = f"nested deeper than the limit of {MAX_DEPTH} levels"
+        elif r"'\t'" in str(problem):
+            problem = "has a tab; indent with spaces"
         elif "duplicate key" in str(problem):
             problem = f"{problem}; keep one"
         raise InputError(f"line {mark.line + 1}: {problem}" if mark else str(problem)) from None

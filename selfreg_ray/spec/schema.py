@@ -42,7 +42,9 @@ class Section(Strict):
             if key not in cls.model_fields:
                 advice = hint(str(key), cls.model_fields)
                 if "params" in cls.model_fields and not advice.endswith("?"):
-                    advice = f"a method's setting is params.{key}; otherwise {advice}"
+                    sections = {"data": Data, "search": Search, "resources": Resources}
+                    homes = [name for name, model in sections.items() if key in model.model_fields]
+                    advice = f"did you mean {[*homes, 'params'][0]}.{key}?"
                 raise ValueError(f"unknown key '{key}'; {advice}")
         return given
 

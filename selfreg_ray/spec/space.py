@@ -140,8 +140,8 @@ class Space:
                 case None:
                     self.fixed[name] = checked(value)
         except ValidationError as error:
-            several = "; to search several values write {choices: [...]}"
-            advice = several if isinstance(value, list) else ""
+            searching = "; to search, write {low: ..., high: ...} or {choices: [...]}"
+            advice = searching if isinstance(value, list | dict) else ""
             raise InputError(explain(error, f"params.{name}") + advice) from None
 
     def _condition(self, name: str) -> Condition:

@@ -152,7 +152,9 @@ def _prepare(spec: Spec) -> Search:
         raise InputError(f"data.{role}: {spec.method} does not read it; remove it")
     for role in sorted(method.roles.keys() - spec.data.sources.keys()):
         if method.roles[role].required:
-            raise InputError(f"data.{role} is missing; {Data.model_fields[role].description}")
+            raise InputError(
+                f"data.{role} is missing; add it. {Data.model_fields[role].description}"
+            )
     data = open_roles(spec.data, method.roles)
     fingerprints = {role: fingerprint(images) for role, images in data.items()}
     notes = _notes(spec, data)

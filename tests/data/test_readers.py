@@ -42,6 +42,15 @@ def test_a_test_set_keeps_the_sources_class_numbers():
         both(class_folders("source"), class_folders("other", "ad"))
 
 
+def test_a_folder_of_domains_is_not_read_as_classes():
+    for seed, domain in enumerate(("amazon", "webcam")):
+        class_folders(f"office/{domain}/images", seed=seed)
+    with pytest.raises(InputError, match="name one, such as amazon"):
+        opened("office")
+    assert opened("office", classes=["amazon", "webcam"]).classes == ["amazon", "webcam"]
+    assert len(opened("office", Role())) == 24
+
+
 def test_what_systems_leave_behind_changes_nothing():
     clean = fingerprint(opened(class_folders("clean")))
     class_folders("untidy/images")
