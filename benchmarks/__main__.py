@@ -33,8 +33,6 @@ OTHERS = {
     "selfreg-mnist-m": "results:selfreg",
     "fixbi-mnist-m": "results:fixbi",
     "fixbi-office31": "results:office",
-    "objectives-mnist-m": "results:objectives mnist-m",
-    "objectives-office31": "results:objectives office31",
     "dino-cifar10": "results:dino",
     "cyclegan-horses": "results:cyclegan",
     "active-coco": "results:active",

@@ -87,27 +87,6 @@ def office(seeds):
     _adaptation(spec, alone, "data/office31/webcam", seeds)
 
 
-def objectives(pair, seeds):
-    """What each score without labels would choose among all of FixBi's trials and epochs.
-
-    The labels that judge them are of sets for which no accuracy is reported.
-    """
-    spec, target = {
-        "mnist-m": ("fixbi-mnist-m", {"path": "data/mnist_m", "split": "train"}),
-        "office31": ("fixbi-office31-cpu", "data/office31/dslr"),
-    }[pair]
-    changes = {"data.target": target, "data.validation": target, "data.test": None}
-    changes |= {"search.trials": 6, "search.prune": False, "search.sampler": "random"}
-    costs = {name: [] for name in ("bnm", "scaled_bnm", "im", "class_ami", "source_accuracy")}
-    for seed in range(seeds):
-        run = _search(spec, pair, seed, changes)
-        epochs = [e.metrics for trial in run.trials for e in trial.history if not e.breach]
-        best = max(epoch["validation_accuracy"] for epoch in epochs)
-        for name, found in costs.items():
-            found.append(best - max(epochs, key=lambda e: e[name])["validation_accuracy"])
-    show(f"objectives-{pair}", **costs)
-
-
 def dino(seeds):
     """Confirmation trains the searched schedule, the paper's and plain DINO on the same seeds."""
     spec = "dino-cifar10"

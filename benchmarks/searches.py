@@ -76,6 +76,7 @@ CASES = {
             "residual": True,
             "lambda_cyc": _choices(5, 10, 15, 20),
             "lr": _choices(2e-4, 4e-4),
+            "batch_size": 4,
             "kid_backbone": "small_cnn",
             "max_kid_ratio": 1e9,
             "epoch_steps": 100 if ON_CARD else 15,

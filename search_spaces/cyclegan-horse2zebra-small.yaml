@@ -10,9 +10,10 @@ data:
 params:
   generator: {choices: [omega, resnet, unet]}
   residual: {choices: [true, false]}
-  lr: 4e-4
-  epochs: 6
-  epoch_steps: 500
+  lr: 5e-4
+  epochs: 3
+  epoch_steps: 800
+  batch_size: 2
   width: 16
   blocks: 2
   discriminator_width: 32

@@ -26,4 +26,4 @@ params:
   dann_steps: 4000
   dann_lr: 0.03
   dann_discriminator_width: 128
-search: {trials: 6, prune: false, confirm: 0}
+search: {trials: 4, prune: false, confirm: 0}
