@@ -82,14 +82,14 @@ def fixbi(seeds):
 def office(seeds):
     spec = "fixbi-office31-cpu"
     alone = _source_only(
-        spec, lr={"choices": [0.01, 0.03]}, epochs=6, batch_size=32, schedule="cosine"
+        spec, lr={"choices": [0.01, 0.03]}, epochs=4, batch_size=32, schedule="cosine"
     )
     _adaptation(spec, alone, "data/office31/webcam", seeds)
 
 
 def dino(seeds):
     """Confirmation trains the searched schedule, the paper's and plain DINO on the same seeds."""
-    spec = "dino-cifar10"
+    spec = "dino-cifar10-cpu"
     run = _search(spec, "dino", 0, {"search.confirm_seeds": seeds})
     for comparison in (run.manifest.confirmation, run.manifest.test):
         for found in comparison.contenders:

@@ -13,7 +13,7 @@ params:
   low_4: {low: 0.03, high: 0.15}
   share_1: {low: 0.5, high: 4, log: true}
   lr: 2e-3
-  epochs: 60
+  epochs: 80
   batch_size: 128
   local_crops: 4
   backbone: small_cnn
@@ -23,4 +23,4 @@ params:
   head_bottleneck: 128
   teacher_temperature: 0.06
   teacher_momentum: 0.97
-search: {trials: 6, prune: false, confirm: 2}
+search: {trials: 12, confirm: 2}
