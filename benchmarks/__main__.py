@@ -32,6 +32,7 @@ OTHERS = {
     "curves": "efficiency:record",
     "selfreg-mnist-m": "results:selfreg",
     "fixbi-mnist-m": "results:fixbi",
+    "fixbi-generated": "results:fixbi_generated",
     "fixbi-office31": "results:office",
     "dino-cifar10": "results:dino",
     "cyclegan-horses": "results:cyclegan",

@@ -67,16 +67,35 @@ def selfreg(seeds):
         )
 
 
-def _adaptation(spec, alone, data, seeds):
-    runs = [_search(spec, "fixbi", seed) for seed in range(seeds)]
+def _show_costs(runs):
+    """What choosing among the trials' kept models by each score costs on the test set."""
+
+    def cost(trials, name):
+        chosen = max(trials, key=lambda trial: trial.metrics[name])
+        return max(trial.test["accuracy"] for trial in trials) - chosen.test["accuracy"]
+
+    scored = [[trial for trial in run.trials if trial.test] for run in runs]
+    names = ("bnm", "scaled_bnm", "im", "class_ami", "source_accuracy")
+    show("cost", **{name: [cost(trials, name) for trials in scored] for name in names})
+
+
+def _adaptation(spec, alone, data, seeds, overrides=None):
+    runs = [_search(spec, "fixbi", seed, overrides) for seed in range(seeds)]
     _show_runs("fixbi", runs, data)
+    _show_costs(runs)
     starts = [_accuracy(run, data, run.best.stages["start"]) for run in runs]
     show("dann", mean=statistics.fmean(starts), accuracy=starts)
     _show_runs("source-only", [_search(spec, "alone", seed, alone) for seed in range(seeds)], data)
 
 
 def fixbi(seeds):
-    _adaptation("fixbi-mnist-m", _digits_alone("fixbi-mnist-m"), "data/mnist_m", seeds)
+    spec = "fixbi-mnist-m"
+    _adaptation(spec, _digits_alone(spec), "data/mnist_m", seeds, {"search.objective": "bnm"})
+
+
+def fixbi_generated(seeds):
+    overrides = {"search.confirm": 0, "search.prune": False}
+    _show_costs([_search("quickstart-fixbi", "fixbi", seed, overrides) for seed in range(seeds)])
 
 
 def office(seeds):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from selfreg_ray.data.colour import match_contrast
 from selfreg_ray.methods import Context, Evaluation, Step, Variant
 from selfreg_ray.methods.context import place
+from selfreg_ray.methods.contract import Modes
 from selfreg_ray.methods.dann.adaptation import Adaptation
 from selfreg_ray.methods.fixbi import losses
 from selfreg_ray.methods.fixbi.settings import FixBiSettings
@@ -109,6 +110,12 @@ class FixBi(Adaptation[FixBiSettings]):
             breach = f"source accuracy fell from {self.start_accuracy:.3f} to {accuracy:.3f}"
             return dataclasses.replace(evaluation, breach=breach)
         return evaluation
+
+    @classmethod
+    def unlabelled_objectives(cls) -> Modes:
+        """Mixup softens predictions, which plain BNM would hold against it."""
+        first: Modes = {"scaled_bnm": "max"}
+        return first | super().unlabelled_objectives()
 
     @classmethod
     def stages(cls, settings: Any, reference: Any) -> list[Variant]:
