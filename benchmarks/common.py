@@ -9,7 +9,7 @@ from pathlib import Path
 from selfreg_ray.spec.load import load_spec
 
 
-def show(name, **figures):
+def show(name, /, **figures):
     def short(value):
         return float(f"{value:.4g}") if isinstance(value, float) else value
 

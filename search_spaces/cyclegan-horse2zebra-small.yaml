@@ -1,5 +1,5 @@
 # The six generators at 64 pixels and a quarter of the width, for equal steps.
-# So short a training shows stripes only with a weak cycle loss, on crops of larger images.
+# It compares backgrounds, and is too short to draw stripes.
 method: cyclegan
 data:
   source: data/horse2zebra/trainA

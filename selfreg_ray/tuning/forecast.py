@@ -26,7 +26,7 @@ from selfreg_ray.tuning.timing import Timing, time_training
 
 TIMED_CONFIGURATIONS = 3
 DRAWN_CONFIGURATIONS = 100
-# Measured on the shipped specs: the share of trials that pass a rung of ASHA, the start of Ray
+# Estimates of the share of trials that pass a rung of ASHA, the start of Ray
 # and of its actors, and the start of a TorchTrainer.
 PASSING = 0.5
 START_SECONDS = 11
