@@ -86,7 +86,7 @@ def test_hparams_lists_every_trial_while_they_run_and_sorts_by_score():
         assert address.startswith("http://127.0.0.1:")
         page.goto(f"{address}#hparams")
         table = hparams_rows(page, len(run.trials))
-        for text in ("anything", "flip", "y", "best/gain", "running", "(not used)"):
+        for text in ("anything", "flip", "y", "best/gain", "train/progress", "(not used)"):
             table.get_by_text(text, exact=True).first.wait_for()
         page.locator("paper-dropdown-menu[label='Sort by']").click()
         page.get_by_role("option", name="best/gain").click()
@@ -97,6 +97,13 @@ def test_hparams_lists_every_trial_while_they_run_and_sorts_by_score():
             "([view, ids]) => view.sessionGroups.map(group => group.name).join() === ids.join()",
             arg=[page.locator("tf-hparams-table-view").element_handle(), expected],
         )
+        statuses = page.locator("tf-hparams-table-view").evaluate(
+            "view => view.sessionGroups.map(group => group.sessions[0].status)"
+        )
+        assert statuses == [
+            "STATUS_SUCCESS" if run.records[name].finished else "STATUS_UNKNOWN"
+            for name in expected
+        ]
         assert faults == []
 
 

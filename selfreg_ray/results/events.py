@@ -30,7 +30,6 @@ def merged_experiment(manifests: list[Manifest]) -> bytes:
     """The columns of HParams, so that they are all there before any trial ends."""
     created = manifests[0].created
     experiment = api_pb2.Experiment(name=manifests[0].name, time_created_secs=created)
-    experiment.hparam_infos.add(name="state", type=api_pb2.DATA_TYPE_STRING)
     for name in {name: None for manifest in manifests for name in manifest.space}:
         ranges = [manifest.space[name] for manifest in manifests if name in manifest.space]
         info = experiment.hparam_infos.add(name=name, type=api_pb2.DATA_TYPE_STRING)
@@ -47,8 +46,8 @@ def merged_experiment(manifests: list[Manifest]) -> bytes:
     objectives = {
         objective.name: None for manifest in manifests for objective in manifest.objectives
     }
-    for name in (*objectives, "epoch"):
-        experiment.metric_infos.add(name=api_pb2.MetricName(tag=f"best/{name}"))
+    for tag in (*(f"best/{name}" for name in objectives), "best/epoch", "train/progress"):
+        experiment.metric_infos.add(name=api_pb2.MetricName(tag=tag))
     return _file(created, [_hparams(created, metadata.EXPERIMENT_TAG, experiment=experiment)])
 
 
@@ -98,12 +97,13 @@ def read_pictures(run: Folder, record: Record) -> dict[str, bytes]:
 def _curves(manifest: Manifest, record: Record) -> Iterator[Event]:
     is_trial = record.kind == "trial"
     if is_trial:
-        yield _session_start(manifest, record, "running", record.created)
+        yield _session_start(manifest, record)
     best: dict[str, float | None] = {}
     when = record.created
     for number, epoch in enumerate(record.history):
         scalars = {f"score/{name}": value for name, value in epoch.metrics.items()}
         scalars |= {f"train/{name}": value for name, value in epoch.losses.items()}
+        scalars["train/progress"] = (number + 1) / record.planned_epochs
         if epoch.is_best:
             best = {f"best/{o.name}": epoch.metrics[o.name] for o in record.objectives}
             best["best/epoch"] = number
@@ -114,23 +114,20 @@ def _curves(manifest: Manifest, record: Record) -> Iterator[Event]:
         when = epoch.time
         yield Event(wall_time=when, step=number, summary=Summary(value=values))
     if is_trial and record.finished:
-        # HParams keeps the last start that it has read, so this replaces the state.
-        yield _session_start(manifest, record, record.state, when)
         status = api_pb2.STATUS_SUCCESS if record.usable else api_pb2.STATUS_FAILURE
         end = plugin_data_pb2.SessionEndInfo(status=status, end_time_secs=when)
         yield _hparams(when, metadata.SESSION_END_INFO_TAG, session_end_info=end)
 
 
-def _session_start(manifest: Manifest, record: Record, state: str, when: float) -> Event:
+def _session_start(manifest: Manifest, record: Record) -> Event:
+    """TensorBoard keeps a trial's first start, so nothing that changes may be a column."""
     start = plugin_data_pb2.SessionStartInfo(start_time_secs=record.created)
-    cells = {"state": state}
     for name, given in manifest.space.items():
-        cells[name] = _cell(given, record.params[name]) if name in record.params else _NOT_USED
-    for name, cell in cells.items():
+        cell = _cell(given, record.params[name]) if name in record.params else _NOT_USED
         setattr(
             start.hparams[name], "string_value" if isinstance(cell, str) else "number_value", cell
         )
-    return _hparams(when, metadata.SESSION_START_INFO_TAG, session_start_info=start)
+    return _hparams(record.created, metadata.SESSION_START_INFO_TAG, session_start_info=start)
 
 
 def _is_numeric(given: dict[str, Any]) -> bool:
