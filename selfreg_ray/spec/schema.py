@@ -42,8 +42,8 @@ class Section(Strict):
             if key not in cls.model_fields:
                 advice = hint(str(key), cls.model_fields)
                 if "params" in cls.model_fields and not advice.endswith("?"):
-                    sections = {"data": Data, "search": Search, "resources": Resources}
-                    homes = [name for name, model in sections.items() if key in model.model_fields]
+                    parts: dict[str, Any] = {"data": Data, "search": Search, "resources": Resources}
+                    homes = [name for name, model in parts.items() if key in model.model_fields]
                     advice = f"did you mean {[*homes, 'params'][0]}.{key}?"
                 raise ValueError(f"unknown key '{key}'; {advice}")
         return given
