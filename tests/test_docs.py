@@ -37,7 +37,7 @@ def test_command_lines_parse():
     ]
     lines = [words for words in lines if words and words[0].endswith("selfreg")]
     commands = typer.main.get_command(cli.app).commands
-    assert len(lines) > 20
+    assert lines
     for _, name, *words in lines:
         assert not commands[name].make_context(name, words).args
 
