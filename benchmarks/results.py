@@ -100,9 +100,8 @@ def fixbi_generated(seeds):
 
 def office(seeds):
     spec = "fixbi-office31-cpu"
-    alone = _source_only(
-        spec, lr={"choices": [0.01, 0.03]}, epochs=4, batch_size=32, schedule="cosine"
-    )
+    steps = {"epochs": 4, "epoch_steps": 100, "batch_size": 32}  # As many as the DANN has.
+    alone = _source_only(spec, lr={"choices": [0.01, 0.03]}, schedule="cosine", **steps)
     _adaptation(spec, alone, "data/office31/webcam", seeds)
 
 

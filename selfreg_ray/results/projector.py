@@ -33,8 +33,7 @@ def write_projector(run: Folder, manifest: Manifest) -> None:
         features, rows = found
         numbers = ("\t".join(f"{value:.4g}" for value in row) for row in features.tolist())
         labels = ("\t".join(" ".join(cell.split()) for cell in row) for row in rows)
-        run.write(f"{FOLDER}/{manifest.winner}/features.tsv", "\n".join(numbers).encode())
-        run.write(
-            f"{FOLDER}/{manifest.winner}/labels.tsv", "\n".join(["domain\tclass", *labels]).encode()
-        )
-        run.write(f"{FOLDER}/{manifest.winner}/projector_config.pbtxt", _CONFIG.encode())
+        folder = f"{FOLDER}/{manifest.winner}"
+        run.write(f"{folder}/features.tsv", "\n".join(numbers).encode())
+        run.write(f"{folder}/labels.tsv", "\n".join(["domain\tclass", *labels]).encode())
+        run.write(f"{folder}/projector_config.pbtxt", _CONFIG.encode())

@@ -29,6 +29,10 @@ class Job:
     embedding: bool = False
 
     @property
+    def on_train(self) -> bool:
+        return self.resources.on_train and not self.scoring
+
+    @property
     def mark(self) -> float:
         """A few bytes of memory that its workers reserve, by which the reservation is found."""
         return 1 + derive_seed(self.run, self.record.id) % 2**22

@@ -10,17 +10,13 @@ from selfreg_ray.tuning.hosts import InPlace, OnTrain
 from selfreg_ray.tuning.ledger import store
 
 
-def _on_train(job: Job) -> bool:
-    return job.resources.on_train and not job.scoring
-
-
 class Trial(tune.Trainable):
     _host: InPlace | OnTrain | None = None
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
         job: Job = config["job"]
-        if _on_train(job):
+        if job.on_train:
             # The workers hold the CPUs. Were their driver to hold one, trials could deadlock.
             return tune.PlacementGroupFactory([{"node:__internal_head__": 0.001}])
         return tune.PlacementGroupFactory([{"CPU": job.resources.cpus, "GPU": job.gpus}])
@@ -28,7 +24,7 @@ class Trial(tune.Trainable):
     def step(self) -> dict[str, Any]:
         job: Job = self.config["job"]
         if self._host is None:
-            self._host = OnTrain(job) if _on_train(job) else InPlace(job)
+            self._host = OnTrain(job) if job.on_train else InPlace(job)
             self._run = Folder(job.run, patient=True)
         report = self._host.next_report()
         store(self._run, job.record, report)

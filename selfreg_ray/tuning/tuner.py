@@ -89,7 +89,7 @@ class _Decisions(FIFOScheduler):
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
         if record_id := self._link.jobs.pop(trial.trial_id, None):
             job = self._link.plan.active[record_id]
-            if job.resources.on_train:
+            if job.on_train:
                 free_workers(job)
             self._link.call(self._link.plan.lost, record_id, str(trial.get_error()))
 

@@ -1,13 +1,16 @@
+import functools
 import itertools
 import random
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 
 import selfreg_ray
 from selfreg_ray.methods.cyclegan import metrics
+from selfreg_ray.methods.cyclegan.layers import InstanceNorm, ToRGB, bounded
 from selfreg_ray.methods.cyclegan.networks import Discriminator, Generator
 from selfreg_ray.methods.cyclegan.pool import ImagePool
 from tests.support import GOLDEN, built, close, drive, picture, same, state, tensor, tiny
@@ -57,8 +60,9 @@ def test_kid_is_the_unbiased_mmd():
 @pytest.mark.parametrize("residual", [True, False])
 def test_generators_stay_in_range_and_treat_each_image_alone(kind, residual):
     generator, images = Generator(kind, residual, 4, 2, 1), 2 * torch.rand(3, 3, 16, 16) - 1
+    assert torch.equal(generator(images), images) == residual
     for parameter in generator.parameters():
-        parameter.data *= 20
+        parameter.data.normal_(std=0.4)
     output = generator(images)
     assert output.shape == images.shape
     assert output.abs().max() <= 1
@@ -66,6 +70,72 @@ def test_generators_stay_in_range_and_treat_each_image_alone(kind, residual):
     for parameter in generator.parameters():
         parameter.data.zero_()
     assert torch.equal(generator(images), images if residual else 0 * images)
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 20, 20), (3, 5, 17, 30), (2, 3, 4, 6)])
+def test_fast_layers_give_the_outputs_and_gradients_of_torchs_own(shape):
+    features = torch.randn(shape).double().contiguous(memory_format=torch.channels_last)
+    last = ToRGB(shape[1]).double()
+    for ours, reference in (
+        (InstanceNorm(shape[1]), torch.nn.InstanceNorm2d(shape[1])),
+        (last, functools.partial(torch.nn.Conv2d.forward, last)),
+    ):
+        inputs = [features.requires_grad_(), *ours.parameters()]
+        found, expected = ours(features), reference(features)
+        direction = torch.randn(expected.shape).double()
+        torch.testing.assert_close(
+            [found, *torch.autograd.grad(found, inputs, direction)],
+            [expected, *torch.autograd.grad(expected, inputs, direction)],
+        )
+
+
+def test_a_clamped_pixel_gets_only_gradients_that_lead_back():
+    pixels = torch.tensor([-3, -3, 0.3, 0.3, 2, 2], requires_grad=True)
+    output = bounded(pixels)
+    output.backward(torch.tensor([1.0, -1] * 3))
+    assert torch.equal(output, pixels.clamp(-1, 1))
+    assert pixels.grad.tolist() == [0, -1, 1, -1, 1, 0]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("residual", [True, False])
+def test_only_a_residuals_last_layer_learns_slowly_and_moments_keep_their_order(kind, residual):
+    spec = tiny("cyclegan", generator=kind, residual=residual)
+    del spec["params"]["blocks"]
+    method = built(spec).method
+    method.schedule(0)
+    rates = {p: g["lr"] for g in method.generator_optimizer.param_groups for p in g["params"]}
+    assert list(map(id, rates)) == list(map(id, method.model.parameters()))
+    slow = [parameter for parameter, rate in rates.items() if rate < 2e-4]
+    assert [p.shape[kind == "unet"] for p in slow] == [3, 3] * residual
+
+
+def _judging(name="test_resnet"):
+    torch.save(timm.create_model(name).state_dict(), "judge.pth")
+    return {"discriminator_backbone": name, "discriminator_weights": "judge.pth"}
+
+
+def test_feature_discriminators_teach_the_generators_and_save_only_their_heads():
+    loop = built(tiny("cyclegan", lambda_cyc=0, discriminator_lr=1e-3, **_judging()))
+    method, images = loop.method, torch.rand(2, 3, 16, 16)
+    before = method.judges[0].maps(images)
+    loop.step(0)
+    assert [features.shape[2] for features in before] == [4, 2]
+    assert all(map(torch.equal, before, method.judges[0].maps(images)))
+    assert not torch.equal(method.model.to_target(images), images)
+    assert all(".heads." in name for name in method.judges.state_dict())
+    assert method.judge_optimizer.param_groups[0]["lr"] == 1e-3
+
+
+def test_a_network_cannot_both_teach_and_score():
+    same_network = {"kid_backbone": "test_resnet", "kid_weights": "judge.pth"}
+    with pytest.raises(selfreg_ray.InputError, match="fool the network that scores"):
+        built(tiny("cyclegan", **_judging(), **same_network))
+
+
+def test_a_discriminator_backbone_needs_feature_maps():
+    with pytest.raises(selfreg_ray.InputError, match="no fine feature maps"):
+        built(tiny("cyclegan", discriminator_backbone="small_cnn", kid_backbone="test_resnet"))
 
 
 def test_networks_have_the_published_sizes():
@@ -84,6 +154,8 @@ def test_networks_have_the_published_sizes():
 
 def test_three_generator_calls_give_the_six_calls_losses():
     method = built(tiny("cyclegan")).method
+    for parameter in method.model.parameters():
+        parameter.data.normal_(std=0.05)
     a, b = 2 * torch.rand(2, 2, 3, 16, 16) - 1
     g, f, (judge_a, judge_b) = method.model.to_target, method.model.to_source, method.judges
     found = method.generator_losses(a, b)

@@ -1,5 +1,7 @@
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import groupby
 from typing import Any, ClassVar
 
 import torch
@@ -14,12 +16,16 @@ from selfreg_ray.methods.backbones import frozen_backbone
 from selfreg_ray.methods.context import place
 from selfreg_ray.methods.contract import Modes
 from selfreg_ray.methods.cyclegan import metrics
+from selfreg_ray.methods.cyclegan.judges import FeatureJudge, FeatureMaps
 from selfreg_ray.methods.cyclegan.networks import Discriminator
 from selfreg_ray.methods.cyclegan.pool import ImagePool
 from selfreg_ray.methods.cyclegan.settings import CycleGANSettings
 from selfreg_ray.methods.cyclegan.translator import Translator
 
 SCORED_IMAGES = 1000
+# No norm follows a generator's last layer, and its thousands of inputs are all positive. At the
+# full rate, a step of Adam shifts a residual's whole colour, and patches burn out to white.
+OUTPUT_RATE = 0.1
 
 
 def least_squares(verdicts: Tensor, wanted: float) -> Tensor:
@@ -75,22 +81,39 @@ class CycleGAN(Method[CycleGANSettings]):
             load_size=context.load_size,
             **settings.shape(size),
         )
-        shape = (settings.discriminator_width, settings.discriminator_depth)
+        judge = self._judge_maker()
         # The first of each pair is about the source domain, and the second about the target.
-        self.judges = torch.nn.ModuleList(Discriminator(*shape) for _ in range(2))
+        self.judges = torch.nn.ModuleList([judge(), judge()])
         self.pools: Any = torch.nn.ModuleList(ImagePool(settings.pool, size) for _ in range(2))
+        last = {self.model.to_target.output_weight, self.model.to_source.output_weight}
+        slow = last if settings.residual else set()
+        groups = [
+            {"params": list(parameters), "first": settings.lr * (OUTPUT_RATE if is_slow else 1)}
+            for is_slow, parameters in groupby(self.model.parameters(), slow.__contains__)
+        ]
+        judging = {
+            "params": list(self.judges.parameters()),
+            "first": settings.discriminator_lr or settings.lr,
+        }
         self.generator_optimizer, self.judge_optimizer = (
-            torch.optim.Adam(side.parameters(), settings.lr, betas=(0.5, 0.999), fused=True)
-            for side in (self.model, self.judges)
+            torch.optim.Adam(side, betas=(0.5, 0.999), fused=True) for side in (groups, [judging])
         )
         self.realism = Realism(context, self.model.prepare, real.sample(SCORED_IMAGES))
         self.untranslated = self.realism.distance(self.model.prepare, self.held_out)
         self.curve = torch.zeros(len(metrics.THRESHOLDS))
 
+    def _judge_maker(self) -> Callable[[], torch.nn.Module]:
+        settings = self.settings
+        if network := settings.judge_network():
+            sample = [self.context.first(images, 32) for images in (self.source, self.target)]
+            maps = FeatureMaps(network, 2 * self.model.prepare(torch.cat(sample)) - 1)
+            return partial(FeatureJudge, maps)
+        return partial(Discriminator, settings.discriminator_width, settings.discriminator_depth)
+
     def schedule(self, progress: float) -> None:
-        rate = self.settings.lr * min(1, (1 - progress) / max(self.settings.decay, 1e-9))
-        for optimizer in (self.generator_optimizer, self.judge_optimizer):
-            optimizer.param_groups[0]["lr"] = rate
+        factor = min(1, (1 - progress) / max(self.settings.decay, 1e-9))
+        for group in self.generator_optimizer.param_groups + self.judge_optimizer.param_groups:
+            group["lr"] = group["first"] * factor
 
     def step(self, step: Step) -> dict[str, Tensor]:
         self.schedule(step.progress)

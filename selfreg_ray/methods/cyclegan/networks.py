@@ -1,29 +1,22 @@
 """The three generators and the patch discriminator. Images here are in -1..1."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-
-def _norm(channels: int) -> nn.Module:
-    """Instance norm without parameters. This spelling keeps the channels-last layout."""
-    return nn.GroupNorm(channels, channels, affine=False)
+from selfreg_ray.methods.cyclegan.layers import InstanceNorm, ToRGB, bounded
 
 
 def _convolution(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
     edge: Literal["reflect", "zeros"] = "reflect" if stride == 1 else "zeros"
     layer = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False, padding_mode=edge)
-    return nn.Sequential(layer, _norm(outputs), nn.ReLU())
+    return nn.Sequential(layer, InstanceNorm(outputs), nn.ReLU())
 
 
 def _enlargement(inputs: int, outputs: int) -> nn.Sequential:
     layer = nn.ConvTranspose2d(inputs, outputs, 3, 2, padding=1, output_padding=1, bias=False)
-    return nn.Sequential(layer, _norm(outputs), nn.ReLU())
-
-
-def _to_rgb(inputs: int) -> nn.Conv2d:
-    return nn.Conv2d(inputs, 3, 7, padding=3, padding_mode="reflect")
+    return nn.Sequential(layer, InstanceNorm(outputs), nn.ReLU())
 
 
 class _Residual(nn.Module):
@@ -54,7 +47,7 @@ class OmegaNet(nn.Module):
         self.skips = nn.ModuleList(_blocks(channels, blocks) for channels in widths)
         joined = [2 * channels for channels in widths[:-1]] + widths[-1:]
         self.up = nn.ModuleList(_enlargement(joined[i + 1], widths[i]) for i in range(depth))
-        self.output = _to_rgb(joined[0])
+        self.output = ToRGB(joined[0])
 
     def forward(self, images: Tensor) -> Tensor:
         levels = [self.stem(images)]
@@ -75,7 +68,7 @@ class ResNet(nn.Sequential):
             *(_convolution(widths[i], widths[i + 1], 3, 2) for i in range(depth)),
             _blocks(widths[-1], blocks),
             *(_enlargement(widths[i + 1], widths[i]) for i in reversed(range(depth))),
-            _to_rgb(width),
+            ToRGB(width),
         )
 
 
@@ -89,9 +82,11 @@ class UNet(nn.Module):
         for level in range(depth):
             outer, inner, last = widths[level], widths[level + 1], level == depth - 1
             down = [nn.LeakyReLU(0.2)] * bool(level) + [nn.Conv2d(outer, inner, 4, 2, 1)]
-            self.down.append(nn.Sequential(*down, *[_norm(inner)] * (bool(level) and not last)))
+            self.down.append(
+                nn.Sequential(*down, *[InstanceNorm(inner)] * (bool(level) and not last))
+            )
             up = nn.ConvTranspose2d(inner if last else 2 * inner, outer, 4, 2, 1)
-            self.up.append(nn.Sequential(nn.ReLU(), up, *[_norm(outer)] * bool(level)))
+            self.up.append(nn.Sequential(nn.ReLU(), up, *[InstanceNorm(outer)] * bool(level)))
 
     def forward(self, images: Tensor) -> Tensor:
         levels = [images]
@@ -119,11 +114,19 @@ class Generator(nn.Module):
         super().__init__()
         self.body, self.residual = BODIES[kind](width, depth, blocks), residual
         _initialise(self)
+        if residual:  # From a random change, it often settles on inverting the colours.
+            nn.init.zeros_(self.output_weight)
+
+    @property
+    def output_weight(self) -> Tensor:
+        body = self.body
+        last: Any = body.up[0] if isinstance(body, UNet) else body
+        return [*last.parameters()][-2]
 
     def forward(self, images: Tensor) -> Tensor:
         change = self.body(images).float().tanh()
         # Twice the change lets black become white; tanh(x + h) would distort untouched pixels.
-        return (images + 2 * change).clamp(-1, 1) if self.residual else change
+        return bounded(images + 2 * change) if self.residual else change
 
 
 class Discriminator(nn.Sequential):
@@ -135,6 +138,6 @@ class Discriminator(nn.Sequential):
         for level in range(1, halvings + 1):
             stride = 2 if level < halvings else 1
             layers += [nn.Conv2d(widths[level - 1], widths[level], 4, stride, 1, bias=False)]
-            layers += [_norm(widths[level]), nn.LeakyReLU(0.2)]
+            layers += [InstanceNorm(widths[level]), nn.LeakyReLU(0.2)]
         super().__init__(*layers, nn.Conv2d(widths[-1], 1, 4, 1, 1))
         _initialise(self)

@@ -1,4 +1,6 @@
-from typing import Literal
+from typing import Literal, Self
+
+from pydantic import model_validator
 
 from selfreg_ray.methods import Settings, linear_range, log_range, one_of, setting
 from selfreg_ray.methods.backbones import BackboneName, BackboneSettings, WeightsFile
@@ -30,6 +32,7 @@ class CycleGANSettings(Settings):
         0, "Weight of the identity loss, times lambda_cyc.", ge=0, search=linear_range(0, 0.5)
     )
     lr: float = setting(2e-4, "Learning rate of Adam.", gt=0, search=log_range(5e-5, 5e-4))
+    discriminator_lr: float | None = setting(None, "The discriminators' rate. Default: lr.", gt=0)
     decay: float = setting(
         1 / 3, "Last share of training, in which the rate falls to 0.", ge=0, le=1
     )
@@ -37,6 +40,10 @@ class CycleGANSettings(Settings):
     flip: bool = setting(True, "Mirror half of the images.")
     discriminator_width: int = setting(64, "Channels of the discriminators' first layer.", ge=1)
     discriminator_depth: int = setting(3, "Their halvings; 3 judges 70-pixel patches.", ge=1)
+    discriminator_backbone: BackboneName | None = setting(
+        None, "A pretrained network whose features the discriminators judge, not pixels."
+    )
+    discriminator_weights: WeightsFile = setting(None, "A file of that network's weights.")
     max_kid_ratio: float = setting(
         0.5, "Reject an epoch whose KID is above this share of untranslated images'.", gt=0
     )
@@ -44,6 +51,15 @@ class CycleGANSettings(Settings):
         "resnet18.a1_in1k", "Pretrained network for KID; small_cnn is random and needs no download."
     )
     kid_weights: WeightsFile = setting(None, "A file of that network's weights.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.judge_network() == self.kid_network():
+            raise ValueError(
+                "the generators would learn to fool the network that scores them; set a "
+                "kid_backbone other than discriminator_backbone, such as resnet50.a1_in1k"
+            )
+        return self
 
     def shape(self, image_size: int) -> dict[str, int]:
         halvings = min((image_size & -image_size).bit_length() - 1, 8)
@@ -63,8 +79,12 @@ class CycleGANSettings(Settings):
                 f"{self.generator} with depth {depth} needs an image_size that is a multiple of "
                 f"{2**depth} and at least {least}, not {image_size}; change one of them"
             )
-        if image_size >> self.discriminator_depth < 3:
+        if not self.discriminator_backbone and image_size >> self.discriminator_depth < 3:
             raise ValueError(f"{image_size} pixels are too few for discriminator_depth; lower it")
+
+    def judge_network(self) -> BackboneSettings | None:
+        name, weights = self.discriminator_backbone, self.discriminator_weights
+        return BackboneSettings(backbone=name, weights=weights) if name else None
 
     def kid_network(self) -> BackboneSettings:
         return BackboneSettings(backbone=self.kid_backbone, weights=self.kid_weights)
