@@ -47,17 +47,19 @@ def shift_hue(images: Tensor, shift: Tensor) -> Tensor:
     return torch.addcmul(high, chroma, away.sub_(1).clamp_(0, 1), value=-1)
 
 
-def colour_jitter(
-    images: Tensor, draws: Draws, strengths: tuple[float, float, float, float], chance: float = 1.0
-) -> Tensor:
-    """Brightness, contrast, saturation and hue, as torchvision's ColorJitter changes them.
+def draw_jitter(
+    draws: Draws, count: int, strengths: tuple[float, float, float, float], chance: float = 1.0
+) -> tuple[Tensor, list[tuple[int, float]]]:
+    """Four amounts for each image, and for the batch the order of the four, with strengths."""
+    applied = draws.chance(count, chance)
+    amounts = draws.uniform(count, 4, 1, 1, low=-1, high=1) * applied
+    return amounts, [(kind, strengths[kind]) for kind in draws.host.sample(range(4), 4)]
 
-    Amounts are drawn for each image, and the order of the four once for the batch.
-    """
-    applied = draws.chance(len(images), chance)
-    amounts = draws.uniform(len(images), 4, 1, 1, low=-1, high=1) * applied
-    for kind in draws.host.sample(range(4), 4):
-        amount = amounts[:, kind : kind + 1] * strengths[kind]
+
+def colour_jitter(images: Tensor, amounts: Tensor, order: list[tuple[int, float]]) -> Tensor:
+    """Brightness, contrast, saturation and hue, as torchvision's ColorJitter changes them."""
+    for kind, strength in order:
+        amount = amounts[:, kind : kind + 1] * strength
         if kind == 0:
             images = (images * (1 + amount)).clamp_(0, 1)
         elif kind == 3:

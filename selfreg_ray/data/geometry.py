@@ -94,10 +94,11 @@ def _resampling(
     # Pixels outside the box are moved out of the kernel's reach.
     source = torch.where((source > 0) & (source < length), source / stretch, 1e4)
     distance = (source - target * step / stretch).abs_()
-    # Keys' cubic (a = -0.5) as a sum of two cubics that vanish beyond 1 and beyond 2.
-    near, far = (1 - distance).clamp_(min=0), (2 - distance).clamp_(min=0)
-    weights = far.square() * (far - 1)
-    weights.addcmul_(near.square(), (2 - 4 * near))
+    # Keys' cubic (a = -0.5) up to a factor: two cubics that vanish beyond 1 and beyond 2.
+    far = distance.sub_(2).clamp_(max=0)
+    near = far + 1
+    weights = far.square_().mul_(near)
+    weights.addcmul_(near.clamp_(max=0).square(), near + 0.5, value=-4)
     return weights.div_(weights.sum(3, keepdim=True))
 
 

@@ -124,7 +124,8 @@ class ClassifierMethod(Method[C]):
         if settings.tint:
             images = colour.random_tint(images, draws, settings.tint)
         if jitter := settings.jitter:
-            images = colour.colour_jitter(images, draws, (jitter, jitter, jitter, jitter / 4))
+            drawn = colour.draw_jitter(draws, len(images), (jitter, jitter, jitter, jitter / 4))
+            images = colour.colour_jitter(images, *drawn)
         return images
 
     def accuracy(self, images: LabelledImages, change: Any = lambda batch, _: batch) -> float:

@@ -60,7 +60,11 @@ def test_jitter_equals_torchvisions(kind, name):
     draws.chance(1, 1)
     factor = 1 + 0.4 * float(draws.uniform(1, 4, 1, 1, low=-1, high=1)[0, kind])
     expected = getattr(reference, f"adjust_{name}")(IMAGES, factor)
-    close(colour.colour_jitter(IMAGES, Draws(3, CPU), strengths), expected, 1e-4)
+    close(
+        colour.colour_jitter(IMAGES, *colour.draw_jitter(Draws(3, CPU), 1, strengths)),
+        expected,
+        1e-4,
+    )
 
 
 def test_blur_is_gaussian():
@@ -97,3 +101,11 @@ def test_matched_contrast_has_the_partners_colour_and_spread():
     close(matched.mean((2, 3)), others.mean((2, 3)), 1e-5)
     close(matched.var((2, 3)).mean(), others.var((2, 3)).mean(), 1e-5)
     assert colour.match_contrast(0 * IMAGES, others).isfinite().all()
+
+
+@pytest.mark.parametrize("pixels", [1, 3 * 2 * 16**2])
+def test_views_do_not_depend_on_how_many_are_made_at_once(pixels, monkeypatch):
+    images, crops = torch.rand(20, 3, 24, 24), MultiCrop(16, 8, 3)
+    whole = crops.global_views(images, Draws(0, CPU))
+    monkeypatch.setattr("selfreg_ray.methods.dino.views.CACHED_PIXELS", pixels)
+    close(crops.global_views(images, Draws(0, CPU)), whole, 1e-4)

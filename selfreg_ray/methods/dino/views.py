@@ -10,6 +10,8 @@ from selfreg_ray.data.draws import Draws
 
 GLOBAL_AREA = (0.4, 1.0)
 JITTER = (0.4, 0.4, 0.2, 0.1)
+# A CPU makes so many pixels at once, which then stay in its cache from one change to the next.
+CACHED_PIXELS = 2**17
 
 
 def make_views(
@@ -24,16 +26,23 @@ def make_views(
     """Views shaped N,views,3,size,size. `blur` and `solarise` hold each view's probability."""
     count, views = len(images), len(blur)
     boxes = geometry.crop_boxes(draws, count, views, images.shape[-1], area)
-    crops = geometry.resized_crops(images, boxes, size, draws.uniform(count, views) < 0.5)
-    crops = colour.colour_jitter(crops.flatten(0, 1), draws, JITTER, chance=0.8)
-    crops = crops.lerp_(colour.grey(crops), draws.chance(len(crops), 0.2).float())
+    mirror = draws.uniform(count, views) < 0.5
+    amounts, order = colour.draw_jitter(draws, count * views, JITTER, chance=0.8)
+    greyed = draws.chance(count * views, 0.2).float()
     sigma = draws.uniform(count, views, low=0.1, high=2.0) * blur_scale
-    sigma = torch.where(_chosen(draws, count, blur), sigma, 1e-3)
-    crops = geometry.gaussian_blur(crops, sigma.flatten())
-    if any(solarise):
-        above = torch.where(_chosen(draws, count, solarise), 0.5, 2.0).view(-1, 1, 1, 1)
-        crops = torch.where(crops >= above, 1 - crops, crops)
-    return crops.unflatten(0, (count, views))
+    sigma = torch.where(_chosen(draws, count, blur), sigma, 1e-3).flatten()
+    above = torch.where(_chosen(draws, count, solarise), 0.5, 2.0) if any(solarise) else None
+    at_once = max(CACHED_PIXELS // (views * size**2), 1) if images.is_cpu else count
+    made = []
+    for first in range(0, count, at_once):
+        part, each = slice(first, first + at_once), slice(first * views, (first + at_once) * views)
+        crops = geometry.resized_crops(images[part], boxes[part], size, mirror[part])
+        crops = colour.colour_jitter(crops.flatten(0, 1), amounts[each], order)
+        crops = geometry.gaussian_blur(crops.lerp_(colour.grey(crops), greyed[each]), sigma[each])
+        if above is not None:
+            crops = torch.where(crops >= above[part].view(-1, 1, 1, 1), 1 - crops, crops)
+        made.append(crops)
+    return torch.cat(made).unflatten(0, (count, views))
 
 
 def _chosen(draws: Draws, count: int, probabilities: Sequence[float]) -> Tensor:
