@@ -26,6 +26,7 @@ SPEED = {
     "captions": "inputs:captions",
 }
 OTHERS = {
+    "calls": "commands:every_call",
     "commands": "commands:every_command",
     "forecast": "commands:forecast",
     "faults": "faults:faults",

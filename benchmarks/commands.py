@@ -1,12 +1,13 @@
 """Times each command and API call for every method, and holds forecasts against searches."""
 
+import io
 import json
-import shutil
 
 import selfreg_ray
 from benchmarks.common import module, show, timed
 from selfreg_ray.methods.registry import METHODS
-from tests.support import drive, saved, tiny
+from selfreg_ray.tuning.cluster import connected
+from tests.support import saved, tiny
 
 _OFFICE = {"source": "data/office31/amazon", "test": "data/office31/webcam"}
 _STYLING = {"contents": "data/coco/train2017", "styles": "data/paintings"}
@@ -15,6 +16,8 @@ _COCO = {
     "classes": ["car", "chair", "cup", "dining table", "person"],
     "multi_label": "rarest",
 }
+_WEBCAM, _STYLE = _OFFICE["test"], "data/weizmann_horse_db/horse/horse001.jpg"
+_LABELLED = {"adain": None, "cyclegan": "data/weizmann_horse_db", "active": _COCO["path"]}
 # Real photos at 64 pixels, in place of 120 generated images at 16.
 LARGE = {
     "adain": _STYLING,
@@ -32,27 +35,50 @@ LARGE = {
 }
 
 
-def every_command(repeats):
-    """The large input goes through the command, and the small one through this warm process."""
-    for method in METHODS:
-        spec = tiny(method)
-        seconds = {"check": timed(selfreg_ray.check, spec)[0]}
-        seconds["search, without Ray"], run = timed(drive, spec, f"small-{method}")
-        seconds["open_run"] = timed(selfreg_ray.open_run, run.url)[0]
-        seconds["report"] = timed(run.report)[0]
-        seconds["export"] = timed(run.export, "model")[0]
-        seconds["load_model"], model = timed(selfreg_ray.load_model, "model")
-        shutil.rmtree("model")
-        show("api", method=method, **seconds)
+def _calls(method, size, spec, images, labelled):
+    """In this warm process, on a Ray that is running."""
+    name, seconds = f"{method}-{size}", {}
 
-        saved(tiny(method, data=LARGE[method] | {"image_size": 64}))
-        making = ["--to", f"out-{method}"] * model.module.keeps_size
-        making += ["--style", "data/weizmann_horse_db/horse/horse001.jpg"] * (method == "adain")
-        test = {
-            "adain": None,
-            "cyclegan": "data/weizmann_horse_db",
-            "active": "data/coco/annotations/instances_train2017.json",
-        }
+    def call(title, function, *arguments, **keywords):
+        seconds[title], result = timed(function, *arguments, **keywords)
+        return result
+
+    call("check", selfreg_ray.check, spec)
+    run = call("search", selfreg_ray.search, spec, name=name, quiet=True)
+    call("resume", selfreg_ray.resume, run.url, trials=2, quiet=True)
+    call("train", selfreg_ray.train, spec, quiet=True)
+    run = call("open_run", selfreg_ray.open_run, run.url)
+    call("report", run.report)
+    call("export", run.export, name)
+    model = call("load_model", selfreg_ray.load_model, name)
+    out = f"out-{name}" if model.module.keeps_size else None
+    call("predict", model.predict, images, out, _STYLE if method == "adain" else None)
+    if labelled:
+        call("evaluate", model.evaluate, labelled)
+    show("api", method=method, input=size, **seconds)
+
+
+def _specs(method):
+    """The small and the large spec. Each has two configurations, so that `resume` has work."""
+    sizes = {"batch_size": {"choices": [8, 4]}}
+    return tiny(method, **sizes), tiny(method, data=LARGE[method] | {"image_size": 64}, **sizes)
+
+
+def every_call(repeats):
+    with connected(None, "source_only", io.StringIO()):
+        for method in METHODS:
+            (small, large), labelled = _specs(method), _LABELLED.get(method, _WEBCAM)
+            test = (small["data"].get("test") or {}).get("path")
+            _calls(method, "small", small, _STYLE, test)
+            _calls(method, "large", large, _WEBCAM, labelled)
+
+
+def every_command(repeats):
+    """On the large input. Each starts Python, and `search` starts Ray."""
+    for method in METHODS:
+        saved(_specs(method)[1])
+        making = ["--to", f"out-{method}"] * (method in ("adain", "cyclegan"))
+        making += ["--style", _STYLE] * (method == "adain")
         lines = [
             ["init", method],
             ["check", "spec.yaml"],
@@ -60,9 +86,9 @@ def every_command(repeats):
             ["status", f"runs/{method}"],
             ["report", f"runs/{method}"],
             ["export", f"runs/{method}", "--to", method],
-            ["predict", method, "data/office31/webcam", *making],
+            ["predict", method, _WEBCAM, *making],
         ]
-        if labelled := test.get(method, "data/office31/webcam"):
+        if labelled := _LABELLED.get(method, _WEBCAM):
             lines.append(["evaluate", method, labelled])
         show(
             "command", method=method, **{line[0]: module("selfreg_ray", *line)[0] for line in lines}

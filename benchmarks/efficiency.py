@@ -163,6 +163,7 @@ def optuna_with_asha(table, seed):
         key: tune.lograndint(v[0], v[-1] + 1) if type(v[0]) is int else tune.loguniform(v[0], v[-1])
         for key, v in table.grid.items()
     }
+    space = OptunaSearch.convert_search_space(space)
     searcher = OptunaSearch(space, "gain", "max", [table.defaults], seed=seed)
     scheduler = ASHAScheduler(metric="gain", mode="max", max_t=EPOCHS)
     for name in map(str, itertools.count()):
@@ -219,6 +220,7 @@ def replay(repeats):
             table=name,
             poor_defaults=poor,
             epochs=statistics.quantiles(ours),
+            optuna_epochs=statistics.quantiles(optunas),
             against_random=RANDOM_TRIALS * EPOCHS / median,
             against_optuna=statistics.median(optunas) / median,
         )

@@ -5,7 +5,9 @@ import json
 import os
 import posixpath
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,8 @@ from selfreg_ray.training.checkpoint import restore_model
 
 WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
+# Images that keep their size are read, and written, so many at once.
+FULL_SIZE_IMAGES = 16
 Place = str | os.PathLike[str]
 
 
@@ -66,12 +70,18 @@ class ExportedModel:
         if target and (taken := set(outputs).intersection(target.names())):
             raise InputError(f"{target.url} already has {min(taken)}; name a new folder")
         rows: list[dict[str, Any]] = []
-        for batch in self._batches(listing):
-            for row in self.module.predict(batch, **options):
+
+        def write(number: int) -> None:
+            assert target
+            target.write(outputs[number], to_png(rows[number].pop("image")))
+            rows[number]["output"] = f"{target.url}/{outputs[number]}"
+
+        with ThreadPoolExecutor(FULL_SIZE_IMAGES) as writers:
+            for batch in self._batches(listing):
+                first, found = len(rows), self.module.predict(batch, **options)
+                rows += [{"path": listing.names[n], **row} for n, row in enumerate(found, first)]
                 if target:
-                    target.write(outputs[len(rows)], to_png(row.pop("image")))
-                    row["output"] = f"{target.url}/{outputs[len(rows)]}"
-                rows.append({"path": listing.names[len(rows)], **row})
+                    list(writers.map(write, range(first, len(rows))))
         return rows
 
     def evaluate(
@@ -110,10 +120,10 @@ class ExportedModel:
 
     def _batches(self, listing: Listing) -> Iterator[Tensor]:
         size = None if self.module.keeps_size else self.module.load_size
-        count = inference_batch(size) if size else 1
+        count = inference_batch(size) if size else FULL_SIZE_IMAGES
         faults = []
 
-        def read(row: int) -> np.ndarray | None:
+        def read(row: int) -> Any:
             try:
                 return read_image(listing, row, size)[0]
             except DecodeError as error:
@@ -122,9 +132,10 @@ class ExportedModel:
 
         for start in range(0, len(listing), count):
             found = list(in_parallel(listing, read, range(len(listing))[start : start + count]))
-            if not faults:
-                batch = torch.from_numpy(np.stack(found)).to(self.module.device)  # type: ignore[arg-type]
-                yield batch.permute(0, 3, 1, 2).float() / 255
+            for (height, width, _), alike in groupby([] if faults else found, np.shape):
+                pixels = torch.from_numpy(np.stack(list(alike))).permute(0, 3, 1, 2)
+                for batch in pixels.split(count if size else max(2**18 // (height * width), 1)):
+                    yield batch.to(self.module.device).float() / 255
         if faults:
             raise InputError(f"mend or remove these first:{some(sorted(faults), 100)}")
 

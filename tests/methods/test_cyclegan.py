@@ -205,3 +205,15 @@ def test_without_masks_it_scores_the_whole_image_and_translates_either_way():
     there, back = (model.predict("in", f"out{r}", reverse=r)[0]["output"] for r in (False, True))
     assert Image.open(there).size == Image.open(back).size == (5, 5)
     assert Image.open(there).tobytes() != Image.open(back).tobytes()
+
+
+def test_a_folder_of_mixed_sizes_is_translated_as_each_image_alone():
+    model = selfreg_ray.load_model(drive(tiny("cyclegan", lr=0.02)).export("model"))
+    sides = [20] * 18 + [9, 20, 600, 600]
+    for number, side in enumerate(sides):
+        picture(f"in/{number:02d}.png", number, side=side)
+    rows = model.predict("in", "out")
+    assert [Image.open(row["output"]).width for row in rows] == sides
+    for number, row in enumerate(rows):
+        alone = model.predict(row["path"], f"alone-{number}")[0]
+        close(*(np.float32(Image.open(made["output"])) for made in (row, alone)), 1)
