@@ -10,6 +10,7 @@ class Draws:
     """Each call draws for the whole batch, and returns this worker's share of it."""
 
     def __init__(self, seed: int, device: torch.device, rank: int = 0, workers: int = 1) -> None:
+        self.seed = seed
         self._generator = torch.Generator(device).manual_seed(seed)
         self._device, self._rank, self._workers = device, rank, workers
         # For choices that hold for the whole batch, and need no wait for the device.

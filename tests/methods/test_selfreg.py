@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from selfreg_ray.data.shared import SharedBatches
 from selfreg_ray.methods.adain.losses import adain, statistics, style_loss
 from selfreg_ray.methods.adain.networks import Stylizer
+from selfreg_ray.methods.context import infer
 from selfreg_ray.methods.selfreg.method import Restyler, self_regularization
 from tests.support import GOLDEN, built, close, drive, same, state, tensor, tiny, weights
 
@@ -145,6 +146,21 @@ def test_trials_share_restyled_batches_without_changing_a_result(monkeypatch):
         assert len(calls) == restyles
         calls.clear()
     assert same(weights(drive(tiny("selfreg", lr=0.02), "sharing")), weights(alone))
+
+
+def test_scoring_restyles_once_and_gives_the_images_of_the_judge(monkeypatch):
+    monkeypatch.setenv("SELFREG_CACHE", "cache")
+    monkeypatch.setattr("selfreg_ray.methods.context.inference_batch", lambda side: 8)
+    first, second = (built(tiny("selfreg", lr=lr), f"run{lr}").method.eval() for lr in (0.1, 0.2))
+    assert first.restyle.bank is second.restyle.bank
+    expected = infer(first.judge, first.held_out, first.context.workers)
+    assert len(expected) > 16
+    assert len(expected) % 8
+    first.evaluate(0)
+    other = built(tiny("selfreg", alpha=0.5), "other").method
+    assert other.judge.key(other.held_out) != first.judge.key(first.held_out)
+    monkeypatch.setattr(Restyler, "__call__", None)
+    close(infer(second._restyle_held_out, second.held_out, second.context.workers), expected, 0.002)
 
 
 def test_a_damaged_shared_batch_is_made_again(monkeypatch):

@@ -1,14 +1,18 @@
 """A fixed bank of style crops, encoded once instead of at every step."""
 
+import hashlib
+
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from selfreg_ray.data.draws import Draws
 from selfreg_ray.data.geometry import random_crop
 from selfreg_ray.data.images import Images
+from selfreg_ray.data.roles import fingerprint
 from selfreg_ray.methods.adain.losses import Statistics
 from selfreg_ray.methods.adain.networks import Stylizer
+from selfreg_ray.seeds import digest
 
 
 class StyleBank:
@@ -27,7 +31,7 @@ class StyleBank:
             encoded.append(stylizer.style_of(images))
             if keep_pixels:
                 crops.append(images.mul(255).round().byte().permute(0, 2, 3, 1))
-        self.count = count
+        self.count, self.key = count, _key(stylizer, pictures, count, keep_pixels)
         self._crops = torch.cat(crops) if crops else None
         self.levels = [
             Statistics(*map(torch.cat, zip(*level, strict=True)))
@@ -37,3 +41,28 @@ class StyleBank:
     def pixels(self, chosen: Tensor) -> Tensor:
         assert self._crops is not None
         return self._crops[chosen].permute(0, 3, 1, 2) / 255
+
+
+_LAST_USED: dict[str, StyleBank] = {}
+
+
+def kept_bank(stylizer: Stylizer, pictures: Images, count: int, keep_pixels: bool) -> StyleBank:
+    """A process keeps its last two, one to train and one to score with, for its next trial."""
+    key = _key(stylizer, pictures, count, keep_pixels)
+    _LAST_USED[key] = _LAST_USED.pop(key, None) or StyleBank(stylizer, pictures, count, keep_pixels)
+    for old in list(_LAST_USED)[:-2]:
+        del _LAST_USED[old]
+    return _LAST_USED[key]
+
+
+def weights_digest(module: nn.Module) -> list[str]:
+    return [hashlib.sha256(t.cpu().numpy().tobytes()).hexdigest() for t in module.parameters()]
+
+
+def _key(stylizer: Stylizer, pictures: Images, count: int, keep_pixels: bool) -> str:
+    """The decoder has no part in a bank."""
+    return digest(
+        weights_digest(stylizer.encoder),
+        [fingerprint(pictures).model_dump(), pictures.pixels.shape],
+        [count, keep_pixels, stylizer.image_size, str(stylizer.device)],
+    )

@@ -1,4 +1,3 @@
-import hashlib
 import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -9,6 +8,7 @@ from torch.nn import functional
 
 from selfreg_ray import __version__
 from selfreg_ray.data.draws import Draws
+from selfreg_ray.data.images import Images
 from selfreg_ray.data.roles import fingerprint
 from selfreg_ray.data.shared import SharedBatches
 from selfreg_ray.methods import (
@@ -24,7 +24,7 @@ from selfreg_ray.methods import (
 )
 from selfreg_ray.methods.adain.method import AdaIN, AdaINSettings, StylizerSettings
 from selfreg_ray.methods.adain.networks import Stylizer
-from selfreg_ray.methods.adain.styles import StyleBank
+from selfreg_ray.methods.adain.styles import StyleBank, kept_bank, weights_digest
 from selfreg_ray.methods.classification import AugmentSettings
 from selfreg_ray.methods.contract import Modes
 from selfreg_ray.seeds import digest
@@ -83,6 +83,14 @@ class Restyler:
             images = images.lerp(self.bank.pixels(chosen), share)
         return self.stylizer.restyle(images, self.bank.levels[-1].rows(chosen), self.settings.alpha)
 
+    def key(self, images: Images) -> str:
+        """All that decides its results on `images`, except for the draws."""
+        return digest(
+            [weights_digest(self.stylizer), self.stylizer.config, self.bank.key],
+            [fingerprint(images).model_dump(), images.pixels.shape],
+            [self.settings.alpha, self.settings.texture, __version__],
+        )
+
 
 class SelfRegularization(ClassifierMethod[SelfRegSettings]):
     """A classifier whose features ignore style, trained without any image of the target."""
@@ -94,24 +102,31 @@ class SelfRegularization(ClassifierMethod[SelfRegSettings]):
         super().__init__(settings, context)
         styles, unseen = context.split(context.data["styles"])
         judge = context.stages["judge"]
-        self.judge = Restyler(judge, StyleBank(judge, unseen, UNSEEN_STYLES), context.reference)
+        bank = kept_bank(judge, unseen, UNSEEN_STYLES, keep_pixels=True)
+        self.judge = Restyler(judge, bank, context.reference)
+        self._judged: dict[int, SharedBatches] = {}
         if settings.restyle:
             decoder = context.stages["decoder"]
-            bank = StyleBank(decoder, styles, settings.style_crops, bool(settings.texture))
+            bank = kept_bank(decoder, styles, settings.style_crops, bool(settings.texture))
             self.restyle = Restyler(decoder, bank, settings)
             self.restyled = SharedBatches(self._batches_key())
 
     def _batches_key(self) -> str:
         """Trials that differ only in their classifier and its optimizer get the same key."""
-        context, restyle = self.context, self.restyle
-        tensors = [*restyle.stylizer.state_dict().values(), *restyle.bank.levels[-1]]
-        drawn = {*AugmentSettings.model_fields, "alpha", "texture", "unpool"}
+        context = self.context
+        drawn = AugmentSettings.model_fields.keys() - {"epochs", "epoch_steps"}
         return digest(
-            [hashlib.sha256(t.cpu().numpy().tobytes()).hexdigest() for t in tensors],
-            [fingerprint(self.source).model_dump(), self.source.pixels.shape, context.image_size],
-            self.settings.model_dump(include=drawn - {"epochs", "epoch_steps"}),
-            [context.seed, context.workers.rank, context.workers.count, __version__],
+            self.restyle.key(self.source),
+            self.settings.model_dump(include=drawn),
+            [context.seed, context.image_size, context.workers.rank, context.workers.count],
         )
+
+    def _restyle_held_out(self, images: Tensor, draws: Draws) -> Tensor:
+        """Every epoch of every trial scores the same batches, of which the last may be shorter."""
+        count = len(images)
+        if count not in self._judged:
+            self._judged[count] = SharedBatches(digest(self.judge.key(self.held_out), count))
+        return self._judged[count].get(draws.seed, images, lambda: self.judge(images, draws))
 
     def step(self, step: Step) -> dict[str, Tensor]:
         images, labels = step.labelled(self.source)
@@ -133,7 +148,7 @@ class SelfRegularization(ClassifierMethod[SelfRegSettings]):
     def evaluate(self, epoch: int) -> Evaluation:
         """Clean accuracy alone would favour no restyling, and the distance favours no features."""
         scores = super().evaluate(epoch).metrics
-        scores["restyled_accuracy"] = self.accuracy(self.held_out, self.judge)
+        scores["restyled_accuracy"] = self.accuracy(self.held_out, self._restyle_held_out)
         parts = ("source_accuracy", "corrupted_accuracy", "restyled_accuracy")
         return Evaluation(scores | {"robust_accuracy": sum(scores[p] for p in parts) / len(parts)})
 
