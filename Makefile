@@ -1,7 +1,8 @@
 PYTHON ?= python3
+DATA ?= data
 BIN := .venv/bin
 
-.PHONY: quickstart test test-all test-gpu lint docs
+.PHONY: quickstart test test-all test-gpu gpu lint docs
 
 quickstart: .venv/core
 	$(BIN)/selfreg search quickstart
@@ -14,6 +15,9 @@ test-all: .venv/dev
 
 test-gpu: .venv/dev
 	$(BIN)/pytest -m gpu
+
+gpu: test-gpu
+	$(BIN)/python -m benchmarks $(DATA) --gpu
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -50,7 +50,15 @@ def main():
     )
     parser.add_argument("--repeats", type=int, default=3, help="repeats, or seeds")
     parser.add_argument("--keep", type=Path, help="work in this folder, and leave the runs there")
+    parser.add_argument("--gpu", action="store_true", help="the rows for a GPU; none without one")
     options = parser.parse_args()
+    if options.gpu:
+        import torch
+
+        if not torch.cuda.is_available():
+            print("No GPU: not measured.")
+            return
+        options.names = options.names or ["loop", *(n for n in SPEED if n.startswith("search-"))]
     data, project = options.data.resolve(), str(Path(__file__).parents[1])
     os.environ.update(GUARDS)
     os.environ["PYTHONPATH"] = os.pathsep.join(

@@ -9,4 +9,4 @@ params:
   lr: {low: 3e-5, high: 1e-3, log: true}
   unpool: {choices: [true, false]}
 search: {trials: 16, objective: [content_loss, style_loss]}
-resources: {cpus: 2, gpus: auto}
+resources: {cpus: 2}

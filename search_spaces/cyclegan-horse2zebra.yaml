@@ -10,4 +10,4 @@ params:
   generator: {choices: [omega, resnet, unet]}
   residual: {choices: [true, false]}
 search: {trials: 6, objective: [background, kid]}
-resources: {cpus: 2, gpus: auto}
+resources: {cpus: 2}

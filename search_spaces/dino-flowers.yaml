@@ -15,4 +15,4 @@ params:
   lr: {low: 1e-4, high: 2e-3, log: true}
   batch_size: 64
 search: {trials: 30}
-resources: {cpus: 4, gpus: auto}
+resources: {cpus: 4}

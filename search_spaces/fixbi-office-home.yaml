@@ -18,4 +18,4 @@ params:
   warmup: {low: 0.1, high: 0.6}
   lr: {low: 1e-4, high: 3e-3, log: true}
 search: {trials: 30}
-resources: {cpus: 4, gpus: auto}
+resources: {cpus: 4}

@@ -19,4 +19,4 @@ params:
   epochs: 25
   backbone: resnet101.tv_in1k
 search: {trials: 30}
-resources: {cpus: 4, gpus: auto}
+resources: {cpus: 4}

@@ -13,4 +13,4 @@ params:
   lr: {low: 1e-3, high: 0.03, log: true}
   encoder_depth: 2
 search: {trials: 40}
-resources: {cpus: 2, gpus: auto}
+resources: {cpus: 2}

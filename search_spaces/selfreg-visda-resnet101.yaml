@@ -14,4 +14,4 @@ params:
   backbone: resnet101.tv_in1k
   flip: true
 search: {trials: 30}
-resources: {cpus: 4, gpus: auto}
+resources: {cpus: 4}

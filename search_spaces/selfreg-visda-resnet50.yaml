@@ -14,4 +14,4 @@ params:
   backbone: resnet50.tv_in1k
   flip: true
 search: {trials: 30}
-resources: {cpus: 4, gpus: auto}
+resources: {cpus: 4}

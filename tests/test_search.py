@@ -230,7 +230,7 @@ def test_an_earlier_run_lends_its_best_and_its_scores_only_on_the_same_data():
 
 
 def test_trials_are_packed_by_measured_memory_and_retried_with_more():
-    capacity = Capacity(Resources(), [Nodes(16, 1, 2)])
+    capacity = Capacity(Resources(gpus="auto"), [Nodes(16, 1, 2)])
     record = drive(scripted()).best
     assert (capacity.share(record), capacity.slots(1)) == (1, 2)
     capacity.measure(record.model_copy(update={"gpu_memory": 0.15}))
@@ -256,3 +256,11 @@ def test_check_forecasts_more_for_more_and_writes_nothing():
     assert (
         selfreg_ray.check(tiny("selfreg", {"trials": 9}, lambda_s={"choices": [1, 10]})).stages == 2
     )
+
+
+@pytest.mark.parametrize("cards", [0, 1])
+def test_by_default_a_trial_keeps_a_whole_card_however_little_it_needs(cards):
+    record = drive(scripted()).trials[0].model_copy(update={"gpu_memory": 0.01})
+    capacity = Capacity(Resources(), [Nodes(16, cards, 2)])
+    capacity.measure(record)
+    assert capacity.share(record) == cards

@@ -87,4 +87,5 @@ class Capacity:
         return 0 < share < 1
 
     def _asked(self) -> float:
-        return float(self._has_gpus if self._resources.gpus == "auto" else self._resources.gpus)
+        gpus = self._resources.gpus
+        return float(self._has_gpus if isinstance(gpus, str) else gpus)

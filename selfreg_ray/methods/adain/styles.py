@@ -48,6 +48,8 @@ _LAST_USED: dict[str, StyleBank] = {}
 
 def kept_bank(stylizer: Stylizer, pictures: Images, count: int, keep_pixels: bool) -> StyleBank:
     """A process keeps its last two, one to train and one to score with, for its next trial."""
+    if stylizer.device.type != "cpu":  # A card makes one at once, and has no memory to spare.
+        return StyleBank(stylizer, pictures, count, keep_pixels)
     key = _key(stylizer, pictures, count, keep_pixels)
     _LAST_USED[key] = _LAST_USED.pop(key, None) or StyleBank(stylizer, pictures, count, keep_pixels)
     for old in list(_LAST_USED)[:-2]:
