@@ -51,7 +51,8 @@ def kept_bank(stylizer: Stylizer, pictures: Images, count: int, keep_pixels: boo
     if stylizer.device.type != "cpu":  # A card makes one at once, and has no memory to spare.
         return StyleBank(stylizer, pictures, count, keep_pixels)
     key = _key(stylizer, pictures, count, keep_pixels)
-    _LAST_USED[key] = _LAST_USED.pop(key, None) or StyleBank(stylizer, pictures, count, keep_pixels)
+    kept = _LAST_USED.pop(key, None)
+    _LAST_USED[key] = kept or StyleBank(stylizer, pictures, count, keep_pixels)
     for old in list(_LAST_USED)[:-2]:
         del _LAST_USED[old]
     return _LAST_USED[key]
