@@ -1,39 +1,41 @@
-PYTHON ?= python3
 DATA ?= data
 BIN := .venv/bin
+# The version in these names makes an environment of another Python out of date.
+CORE := .venv/core-$(shell cat .python-version)
+DEV := .venv/dev-$(shell cat .python-version)
 
 .PHONY: quickstart test test-all test-gpu gpu lint docs
 
-quickstart: .venv/core
+quickstart: $(CORE)
 	$(BIN)/selfreg search quickstart
 
-test: .venv/dev
+test: $(DEV)
 	$(BIN)/pytest -n 2 -m 'not slow'
 
-test-all: .venv/dev
+test-all: $(DEV)
 	$(BIN)/pytest -n 2
 
-test-gpu: .venv/dev
+test-gpu: $(DEV)
 	$(BIN)/pytest -m gpu
 
 gpu: test-gpu
 	$(BIN)/python -m benchmarks $(DATA) --gpu
 
-lint: .venv/dev
+lint: $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: .venv/core
+docs: $(CORE)
 	$(BIN)/python docs/settings.py > docs/settings.md
 
-.venv/core: pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+$(CORE): pyproject.toml
+	scripts/make-venv .venv
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/dev: pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+$(DEV): pyproject.toml
+	scripts/make-venv .venv
 	$(BIN)/pip install --quiet --editable '.[test,lint]'
-	touch $@ .venv/core
+	touch $@ $(CORE)

@@ -1,7 +1,7 @@
 # The image of every node. Build it in the project's folder, and push it where your nodes can pull:
 #   docker build -f clusters/Dockerfile -t REGISTRY/selfreg:1 .
 # torch's wheel brings its own CUDA libraries, so a host needs only NVIDIA's driver and toolkit.
-FROM python:3.12-slim
+FROM python:3.14-slim
 
 # Ray's launcher needs ssh and rsync on the head, and KubeRay's probes need wget.
 RUN apt-get update \

@@ -1,5 +1,5 @@
 #!/bin/bash
-# One search on Slurm, with selfreg_ray installed in the environment that you submit from:
+# One search on Slurm, with selfreg_ray installed in the Python 3.14 environment that you submit from:
 #   sbatch slurm.sh SPEC STORAGE NAME
 # A job that is requeued, or submitted again, resumes the run.
 #SBATCH --job-name=selfreg
