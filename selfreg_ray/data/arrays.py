@@ -70,7 +70,7 @@ def _idx(fs: Any, path: str) -> tuple[np.ndarray, np.ndarray | None]:
         if content[:3] != b"\0\0\x08" or len(content) < 4:
             raise ValueError("it does not start as an idx file of bytes does")
         shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
-        return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+        return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape.tolist())
 
     labels = _IDX_IMAGES.sub(r"labels\1idx1\2", path)
     return read(path), read(labels) if fs.exists(labels) else None

@@ -6,15 +6,12 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from selfreg_ray.data.listing import Listing
 from selfreg_ray.store.files import is_local
-
-T = TypeVar("T")
 
 MAX_PIXELS = 150_000_000
 DIGEST_BYTES = 12
@@ -38,7 +35,7 @@ def read_mask(listing: Listing, row: int, size: int) -> tuple[np.ndarray, bytes]
     return _read(listing, row, lambda image: _foreground(image, size, lossy), None)
 
 
-def in_parallel(listing: Listing, work: Callable[[int], T], rows: Sequence[int]) -> Iterator[T]:
+def in_parallel[T](listing: Listing, work: Callable[[int], T], rows: Sequence[int]) -> Iterator[T]:
     """Pillow and remote reads release the interpreter, so threads are enough."""
     if listing.arrays is not None:
         yield from map(work, rows)

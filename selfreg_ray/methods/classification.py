@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import model_validator
@@ -48,10 +48,7 @@ class ClassifierSettings(AugmentSettings, BackboneSettings):
     )
 
 
-C = TypeVar("C", bound=ClassifierSettings)
-
-
-class ClassifierMethod(Method[C]):
+class ClassifierMethod[C: ClassifierSettings](Method[C]):
     """Builds the classifier and its optimizer, and scores it. A subclass adds `step`."""
 
     settings_type: ClassVar[type[Settings]] = ClassifierSettings

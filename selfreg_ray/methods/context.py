@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,11 +16,8 @@ from selfreg_ray.methods.replay import Outputs, Replay
 from selfreg_ray.methods.workers import Workers
 from selfreg_ray.seeds import derive_seed
 
-AnyImages = TypeVar("AnyImages", bound=Images)
-AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
-
-def place(module: AnyModule, device: torch.device) -> AnyModule:
+def place[M: nn.Module](module: M, device: torch.device) -> M:
     return module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
@@ -69,7 +66,7 @@ class Context:
             raise TypeError(f"the method's roles give data.{role} no labels")
         return images
 
-    def split(self, images: AnyImages) -> tuple[AnyImages, AnyImages]:
+    def split[S: Images](self, images: S) -> tuple[S, S]:
         """The images to train on and those held out, the same for every trial."""
         return images.split(self.holdout, self.search_seed)
 

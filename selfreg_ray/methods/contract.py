@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
@@ -13,7 +13,6 @@ from selfreg_ray.methods.context import Context, Step
 from selfreg_ray.methods.model import Model
 from selfreg_ray.spec.settings import Settings
 
-S = TypeVar("S", bound=Settings)
 Modes = dict[str, Literal["max", "min"]]
 
 
@@ -35,7 +34,7 @@ class Variant:
     method: str | None = None
 
 
-class Method(nn.Module, ABC, Generic[S]):
+class Method[S: Settings](nn.Module, ABC):
     """One trial's networks, losses and objective.
 
     A checkpoint holds the module's parameters and buffers and every optimizer among its

@@ -6,7 +6,7 @@ import os
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import fsspec
 import tenacity
@@ -14,8 +14,6 @@ from fsspec.implementations.local import LocalFileSystem
 
 from selfreg_ray.errors import InputError
 from selfreg_ray.spec.load import locate
-
-T = TypeVar("T")
 
 OUTAGE_SECONDS = 600
 _EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
@@ -100,7 +98,7 @@ class Folder:
         with contextlib.suppress(FileNotFoundError):
             self._retry(lambda: self.fs.rm_file(self.path(name)))
 
-    def _retry(self, action: Callable[[], T]) -> T:
+    def _retry[T](self, action: Callable[[], T]) -> T:
         if not self.patient:
             return action()
         retrying = tenacity.Retrying(

@@ -5,7 +5,7 @@ import io
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from ray import tune
 from ray.tune.schedulers import FIFOScheduler
@@ -16,8 +16,6 @@ from selfreg_ray.tuning.cluster import environment
 from selfreg_ray.tuning.hosts import free_workers
 from selfreg_ray.tuning.plan import Plan
 from selfreg_ray.tuning.trainable import Trial
-
-T = TypeVar("T")
 
 _NODES_SECONDS = 5
 # The records hold all that resuming needs, so Tune's own logs and snapshots are switched off.
@@ -40,7 +38,7 @@ class _Link:
         self.jobs: dict[str, str] = {}
         self.error: Exception | None = None
 
-    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+    def call[T](self, function: Callable[..., T], *arguments: Any) -> T:
         try:
             return function(*arguments)
         except Exception as error:

@@ -1,7 +1,7 @@
 """Scoring for classifiers that adapt to target images whose labels nobody has."""
 
 import math
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -32,10 +32,7 @@ class AdaptationSettings(ClassifierSettings):
     )
 
 
-A = TypeVar("A", bound=AdaptationSettings)
-
-
-class Adaptation(ClassifierMethod[A]):
+class Adaptation[A: AdaptationSettings](ClassifierMethod[A]):
     roles: ClassVar = {**ClassifierMethod.roles, "target": Role()}
 
     def __init__(self, settings: A, context: Context, **shape: Any) -> None:
