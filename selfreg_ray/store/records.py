@@ -171,6 +171,8 @@ class Manifest(BaseModel):
     notes: list[str] = []
     # The trial that holds the paper's values, if the space includes a valid point near them.
     defaults: str | None = None
+    # Trials that had begun when this was written, by which a reader sees that records are missing.
+    trials: int = 0
     # Counts extensions, so that each is confirmed on seeds that have chosen nothing yet.
     round: int = 0
     winner: str | None = None

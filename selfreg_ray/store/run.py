@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable
 
 from pydantic import TypeAdapter, ValidationError
@@ -14,6 +15,7 @@ from selfreg_ray.store.records import FORMAT_VERSION, Manifest, Record
 _MANIFEST = "run.json"
 _INDEX = "index.json"
 _RECORDS = TypeAdapter(list[Record])
+_CHECKPOINT = re.compile(r"checkpoints/([^/]+)/((epoch|step)-\d+\.safetensors|\.\w{32}\.partial)")
 
 
 class RunFolder(Folder):
@@ -56,6 +58,23 @@ class RunFolder(Folder):
             raise InputError(f"{self.url} has a damaged record: {error}") from None
         return {record.id: record for record in sorted(records, key=lambda r: (r.created, r.id))}
 
+    def checkpoints(self) -> dict[str, str]:
+        """Each file under `checkpoints/` that is named as we name ours, with its record's id."""
+        matches = map(_CHECKPOINT.fullmatch, self.names("checkpoints"))
+        return {match[0]: match[1] for match in matches if match}
+
+    def missing(self, manifest: Manifest, records: dict[str, Record]) -> list[str]:
+        """The records and best weights that the run's other files show it to have had."""
+        checkpoints = self.checkpoints()
+        numbers = [int(record.id) + 1 for record in records.values() if record.kind == "trial"]
+        expected = {trial_id(number) for number in range(max(manifest.trials, *numbers, 0))}
+        expected |= {*checkpoints.values(), *filter(None, [manifest.winner])}
+        expected |= {stage for record in records.values() for stage in record.stages.values()}
+        weights = {record.weights for record in records.values() if record.weights}
+        return sorted(map(_record_name, expected - records.keys())) + sorted(
+            weights - checkpoints.keys()
+        )
+
     def record(self, record_id: str) -> Record:
         return Record.model_validate_json(self.read(_record_name(record_id)))
 
@@ -73,6 +92,10 @@ class RunFolder(Folder):
         if not cache.exists(key):
             cache.write(key, self.read(name))
         return cache.read(key)
+
+
+def trial_id(number: int) -> str:
+    return f"{number:04d}"
 
 
 def _record_name(record_id: str) -> str:

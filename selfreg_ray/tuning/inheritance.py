@@ -48,5 +48,7 @@ def copy_stages(earlier: Run, search: Search, ledger: Ledger) -> None:
             stage = earlier.records.get(needed.id)
             if stage and stage.state == "complete" and stage.id not in ledger.records:
                 assert stage.weights
+                # Weights without a record would make the run look half copied after a crash.
+                ledger.save(needed)
                 ledger.folder.write(stage.weights, earlier.folder.read(stage.weights))
                 ledger.add(stage)

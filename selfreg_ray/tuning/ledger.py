@@ -4,6 +4,8 @@ import os
 import re
 import time
 
+from selfreg_ray.data.listing import some
+from selfreg_ray.errors import InputError
 from selfreg_ray.results import events
 from selfreg_ray.results.ranking import pareto_front, ranked
 from selfreg_ray.store.files import Folder
@@ -41,6 +43,11 @@ class Ledger:
         self.folder, self._lease = folder, lease
         self.manifest: Manifest = folder.manifest()
         self.records = folder.records()
+        if missing := folder.missing(self.manifest, self.records):
+            raise InputError(
+                f"{folder.url} is not whole, as when a copy has not finished, so nothing in it was "
+                f"changed. It lacks:{some(missing)}"
+            )
         self.trials = [record for record in self.records.values() if record.kind == "trial"]
         self._indexed = {record.id for record in self.records.values() if record.finished}
         self._unindexed = 0
@@ -90,7 +97,7 @@ class Ledger:
 
     def save_manifest(self) -> None:
         self._lease.check()
-        self.manifest.seconds = self.elapsed
+        self.manifest.seconds, self.manifest.trials = self.elapsed, len(self.trials)
         self.folder.save_manifest(self.manifest)
 
     def log(self, name: str, text: str) -> None:
@@ -125,5 +132,5 @@ class Ledger:
     def _remove_unnamed(self) -> None:
         """A crash may have left checkpoints that no record came to name."""
         named = {name for r in self.records.values() for name in (r.weights, r.checkpoint)}
-        for name in set(self.folder.names("checkpoints")) - named:
+        for name in self.folder.checkpoints().keys() - named:
             self.folder.remove(name)

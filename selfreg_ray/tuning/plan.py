@@ -7,6 +7,7 @@ from selfreg_ray.errors import InputError, SearchError
 from selfreg_ray.results.projector import write_projector
 from selfreg_ray.results.ranking import why_none
 from selfreg_ray.store.records import Record
+from selfreg_ray.store.run import trial_id
 from selfreg_ray.training.job import Job, Report
 from selfreg_ray.tuning import phases
 from selfreg_ray.tuning.budget import Budget
@@ -141,7 +142,7 @@ class Plan:
         params, trial = drawn
         settings = self.search.space.settings(params)
         records = self.search.records(
-            settings, id=f"{len(trials):04d}", kind="trial", params=params
+            settings, id=trial_id(len(trials)), kind="trial", params=params
         )
         if not trials and params == self.search.space.defaults():
             manifest.defaults = records[-1].id
