@@ -65,7 +65,7 @@ def _weights(run: Run, trial: str | None) -> tuple[Run, Record, bytes]:
     """A search that is running may replace the file between our reading its name and it."""
     for _ in range(5):
         record = run.trial(trial)
-        if not record.usable:
+        if not record.usable and not record.weights:
             raise SearchError(f"trial {record.id} is {record.state}: {record.reason or 'no score'}")
         if not record.weights:
             kept = ", ".join(trial.id for trial in run.trials if trial.weights) or "none yet"

@@ -44,9 +44,9 @@ def dump_state(method: Method[Any]) -> bytes:
     return _dump(tensors, None)
 
 
-def restore_state(method: Method[Any], content: bytes) -> None:
+def restore_state(method: Method[Any], tensors: dict[str, Tensor]) -> None:
     groups: dict[str, dict[str, Tensor]] = {}
-    for path, tensor in safetensors.torch.load(content).items():
+    for path, tensor in tensors.items():
         group, _, key = path.partition("/")
         groups.setdefault(group, {})[key] = tensor
     method.load_state_dict(groups.get("module", {}))

@@ -15,7 +15,7 @@ from selfreg_ray.seeds import derive_seed
 from selfreg_ray.store.records import Epoch, dominates, finite
 from selfreg_ray.training.checkpoint import dump_model, dump_state
 from selfreg_ray.training.job import Job, Report
-from selfreg_ray.training.setup import autocast, build, peak_gpu_memory
+from selfreg_ray.training.setup import autocast, build, peak_gpu_memory, resume
 
 # Reading a loss waits for the card, and workers must agree to stop, so both happen this seldom.
 CHECK_EVERY = 16
@@ -31,6 +31,7 @@ class Loop:
         self._record = job.record
         self._best = job.record.metrics
         self.method: Method[Any] = build(job, workers).train()
+        self._first = resume(self.method, job, workers)
         settings = self.method.settings
         self.epoch_steps = settings.epoch_steps or max(
             1, self.method.epoch_size // settings.batch_size
@@ -45,7 +46,7 @@ class Loop:
     def __iter__(self) -> Iterator[Report]:
         alone_on_cpu = self._workers.count == 1 and self._workers.device.type == "cpu"
         check_every = 1 if alone_on_cpu else CHECK_EVERY
-        for index in range(self._record.step, self.total_steps):
+        for index in range(self._first, self.total_steps):
             self.step(index)
             done = index + 1
             ends_epoch = done % self.epoch_steps == 0
@@ -102,6 +103,10 @@ class Loop:
                     tag: picture.tolist() if picture.dim() == 1 else to_png(grid(picture))
                     for tag, picture in method.pictures().items()
                 }
+        if number < self._record.epochs:
+            # It is catching up after a lost checkpoint, and this epoch is on record already.
+            self._mean_losses()
+            return self._finish(Report(done))
         for objective in objectives:
             if objective.name not in evaluation.metrics:
                 raise InputError(f"the method's evaluate() gives no {objective.name}")

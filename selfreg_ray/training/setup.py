@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import safetensors.torch
 import torch
 
 from selfreg_ray.data.images import Images
@@ -51,7 +52,7 @@ def _open(
 
 
 def build(job: Job, workers: Workers) -> Method[Any]:
-    """The job's method, at the record's checkpoint if it has one."""
+    """The job's method, before its first step."""
     record, device = job.record, workers.device
     torch.set_num_threads(job.resources.cpus)
     if device.type == "cuda":
@@ -75,10 +76,24 @@ def build(job: Job, workers: Workers) -> Method[Any]:
         workers=workers,
     )
     torch.manual_seed(derive_seed(record.seed, "weights"))
-    method = place(method_type(method_type.settings_type(**record.settings), context), device)
-    if record.checkpoint:
-        restore_state(method, run.read(record.checkpoint))
-    return method
+    return place(method_type(method_type.settings_type(**record.settings), context), device)
+
+
+def resume(method: Method[Any], job: Job, workers: Workers) -> int:
+    """Puts the method at the record's checkpoint, and returns the step to go on from.
+
+    That is 0 if the file is lost or cut: the steps follow from the seed, and can be made again.
+    """
+    if not job.record.checkpoint:
+        return 0
+    try:
+        state = safetensors.torch.load(RunFolder(job.run, patient=True).read(job.record.checkpoint))
+    except (FileNotFoundError, safetensors.SafetensorError):
+        state = None
+    if not all(workers.gather_objects(state is not None)) or state is None:
+        return 0
+    restore_state(method, state)
+    return job.record.step
 
 
 def peak_gpu_memory(device: torch.device) -> float:

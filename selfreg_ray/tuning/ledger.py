@@ -117,7 +117,9 @@ class Ledger:
         kept = ranked(held)[: max(search.keep, search.confirm)] + self.trials[:audited]
         if len(self.manifest.objectives) > 1:
             kept += pareto_front(held)
-        names = {trial.id for trial in kept if trial.usable}
+        # A trial that went wrong late cannot win, but its best epoch may be worth having.
+        broken = sorted((t for t in held if not t.usable), key=lambda trial: -trial.gain)
+        names = {trial.id for trial in kept + broken[: search.keep]}
         names |= {self.manifest.winner or "", self.manifest.defaults or ""}
         for trial in held:
             if trial.weights and trial.id not in names:
