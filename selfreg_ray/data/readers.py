@@ -98,9 +98,19 @@ def _folder(tree: Tree, source: Source, split: str, labelled: bool, inner: bool 
     if labelled and len(folders) <= 1:
         lists = _lists(tree)
         if in_parts:
-            lists = [path for path in lists if _part(path) in (_part(folders[0]), None)]
+            # A table that names no part, such as a submission, says nothing of class folders.
+            flat = not any("/" in path for path in tree.below(folders[0]).images)
+            own = [_part(folders[0]), *[None] * flat]
+            lists = [path for path in lists if _part(path) in own]
         if lists:
-            return read(lists[0] if len(lists) == 1 else _pick(lists, split, tree.root))
+            table = lists[0] if len(lists) == 1 else _pick(lists, split, tree.root)
+            listing = read(table)
+            if in_parts and not all(f"{tree.root}/{folders[0]}/" in n for n in listing.names):
+                raise InputError(
+                    f"{tree.root}/{table} lists images outside {folders[0]}, the part that is "
+                    "wanted here; name that folder, or the table that labels it"
+                )
+            return listing
     loose = [] if in_parts else [path for path in images if "/" not in path]
     if len(folders) == 1 and not loose:
         return _folder(tree.below(folders[0]), source, split, labelled, inner=not in_parts)

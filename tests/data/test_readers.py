@@ -273,3 +273,17 @@ def test_a_bucket_gives_the_same_set(s3):
     shutil.rmtree("images")
     for path in ("set/images", "set/list.txt"):
         assert fingerprint(opened(f"{s3.url}/{path}")) == clean
+
+
+@pytest.mark.parametrize("name", ["sample_submission.csv", "predictions.csv"])
+def test_a_table_of_the_test_images_is_never_trained_on(name):
+    clean = fingerprint(opened(class_folders("set/train", ["cat", "dog"])))
+    for number in range(6):
+        picture(f"set/test/{number}.png", number)
+    rows = [f"test/{number}.png,{['cat', 'dog'][number % 2]}\n" for number in range(6)]
+    Path("set", name).write_text("path,label\n" + "".join(rows))
+    assert fingerprint(opened("set")) == clean
+    shutil.rmtree("set/train")
+    picture("set/train/0.png", 9)
+    with pytest.raises(InputError):
+        opened("set")
