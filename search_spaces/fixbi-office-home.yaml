@@ -9,6 +9,7 @@ data:
   load_size: 256
   holdout: 0.2
 params:
+  recipe: paper
   lambda_sd: {low: 0.55, high: 0.9}
   kappa: {low: 0.5, high: 2.5}
   lambda_matching: {low: 0.1, high: 10, log: true}

@@ -9,6 +9,7 @@ data:
   load_size: 72
   holdout: 0.2
 params:
+  recipe: paper
   lambda_sd: {low: 0.6, high: 0.9}
   lr: {low: 1e-4, high: 1e-3, log: true}
   warmup: 0.25

@@ -8,6 +8,7 @@ data:
   test: data/mnist_m
   image_size: 32
 params:
+  recipe: paper
   lambda_reg: {low: 0.01, high: 10, log: true}
   lambda_s: {choices: [1, 10, 30]}
   lr: {low: 1e-3, high: 0.03, log: true}

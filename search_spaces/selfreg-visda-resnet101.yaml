@@ -8,6 +8,7 @@ data:
   image_size: 224
   load_size: 256
 params:
+  recipe: paper
   lambda_reg: {low: 0.01, high: 10, log: true}
   lambda_s: {choices: [1, 10, 30]}
   lr: {low: 1e-5, high: 1e-3, log: true}

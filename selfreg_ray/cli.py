@@ -275,8 +275,8 @@ def evaluate(
 
 @app.command("clear-cache")
 def clear_cache() -> None:
-    """Remove this machine's decoded images and downloaded stages."""
-    from selfreg_ray.data import cache
+    """Empty this machine's cache, except for what a running search uses."""
+    from selfreg_ray.store import cache
 
     print(f"Removed {cache.clear_cache() / 2**20:,.0f} MiB from {cache.cache_folder()}")
 

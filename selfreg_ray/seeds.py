@@ -1,7 +1,13 @@
 """Seeds and keys derived from names, so that adding one draw leaves the others unchanged."""
 
+import ast
+import functools
 import hashlib
+import inspect
 import json
+import zlib
+from pathlib import Path
+from types import ModuleType
 
 
 def digest(*parts: object) -> str:
@@ -12,3 +18,16 @@ def digest(*parts: object) -> str:
 
 def derive_seed(*parts: object) -> int:
     return int(digest(*parts)[:15], 16)
+
+
+def source_digest(text: str) -> str:
+    """The same for two texts of Python that differ only in comments and layout."""
+    return digest(ast.unparse(ast.parse(text)))
+
+
+@functools.cache
+def code_version(*modules: ModuleType) -> str:
+    """Changes whenever the code of these modules, or of anything in these packages, does."""
+    files = [Path(inspect.getfile(module)) for module in modules]
+    below = [sorted(f.parent.rglob("*.py")) if f.stem == "__init__" else [f] for f in files]
+    return digest([zlib.crc32(file.read_bytes()) for found in below for file in found])

@@ -39,7 +39,9 @@ VIT = {
 }
 _SHORT = {"epochs": 4, "epoch_steps": 3, "batch_size": 8}
 _ENCODER = {"encoder": "random", "encoder_depth": 2, "encoder_width": 4, "style_crops": 16}
-_ADAPTING = {**CNN, "bottleneck": 8, "min_class_share": 0, "shift": 0.1}
+# Twelve steps leave a classifier at chance.
+_GUESSING = {**CNN, "reject_chance": False}
+_ADAPTING = {**_GUESSING, "bottleneck": 8, "min_class_share": 0, "shift": 0.1}
 
 
 def _sets(**names):
@@ -50,8 +52,9 @@ _DIGITS = _sets(source="digits", test="textured-digits")
 _PICTURES = _sets(contents="pictures", styles="pictures")
 _TINY = {
     "adain": (_PICTURES, _ENCODER),
-    "selfreg": (_DIGITS | _PICTURES, {**CNN, **_ENCODER, "decoder_steps": 8, "texture": 0.3}),
-    "source_only": (_DIGITS, {**CNN, "flip": True, "rotate": 10, "jitter": 0.3, "tint": 0.3}),
+    "selfreg": (_DIGITS | _PICTURES, {**_GUESSING, **_ENCODER, "decoder_steps": 8, "texture": 0.3}),
+    "probe": (_DIGITS, _GUESSING),
+    "source_only": (_DIGITS, {**_GUESSING, "flip": True, "rotate": 10, "jitter": 0.3, "tint": 0.3}),
     "dann": (_DIGITS | _sets(target="textured-digits"), {**_ADAPTING, "discriminator_width": 8}),
     "fixbi": (
         _DIGITS | _sets(target="textured-digits"),

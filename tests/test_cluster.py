@@ -88,7 +88,7 @@ def test_a_submitted_search_outlives_a_node(s3, cluster):
     run = selfreg_ray.open_run(url)
     assert [(trial.state, trial.epochs) for trial in run.trials] == [("complete", 4)] * 8
     assert selfreg_ray.load_model(run.export("model")).classes == ["a", "b", "c"]
-    assert all(list(Path(cluster.home, f"cache-{n}/images").glob("*/pixels.npy")) for n in (1, 2))
+    assert all(list(Path(cluster.home, f"cache-{n}/images").glob("*/pixels")) for n in (1, 2))
     stored = b"".join(run.folder.read(name) for name in run.folder.names())
     assert cluster.token.encode() not in stored + log.encode()
 

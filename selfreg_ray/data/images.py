@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,13 +10,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from selfreg_ray.data.cache import Pixels
+from selfreg_ray.data.pixels import Pixels
 from selfreg_ray.errors import InputError
 from selfreg_ray.seeds import derive_seed
 
 MAX_HELD_OUT = 10_000
 # A set up to this size is copied to the card once, and batches are gathered there.
 RESIDENT_BYTES = 2**30
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """What the fixed part of a backbone makes of a set's images, in one or more views."""
+
+    views: list[np.ndarray]
+    # For each row of the set's pixels, its row in the views.
+    places: np.ndarray
+    offset: Tensor | None = None
+
+    def take(self, rows: np.ndarray, device: torch.device) -> Tensor:
+        places = self.places[rows]
+        parts = [torch.from_numpy(v[places]).to(device, non_blocking=True) for v in self.views]
+        if self.offset is not None:
+            parts = [part.add_(self.offset) for part in parts]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,12 +44,18 @@ class Images:
     pixels: Pixels
     rows: np.ndarray
     masks: Pixels | None
+    features: Features | None = dataclasses.field(default=None, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, indices: np.ndarray, device: torch.device) -> Tensor:
-        """Float RGB in 0..1, shaped N,3,H,W and laid out channels last."""
+        """Float RGB in 0..1, shaped N,3,H,W and laid out channels last.
+
+        With `features`, it is those instead, with the views joined along the second axis.
+        """
+        if self.features:
+            return self.features.take(self.rows[indices], device)
         return _gather(self.pixels, self.rows[indices], device).float().div_(255)
 
     def take_masks(self, indices: np.ndarray, device: torch.device) -> Tensor:
@@ -41,6 +65,20 @@ class Images:
 
     def prefetch(self, indices: np.ndarray) -> None:
         self.pixels.prefetch(self.rows[indices])
+
+    @property
+    def streamed(self) -> bool:
+        """Whether `take` has to decode files."""
+        return self.pixels.array is None and not self.features
+
+    def with_features(self, features: Features | None) -> Self:
+        return dataclasses.replace(self, features=features)
+
+    def content_key(self) -> str:
+        """Depends on the decoded pixels and their order alone."""
+        parts = (self.pixels.digests[self.rows], self.pixels.checksums[self.rows])
+        content = b"".join(part.tobytes() for part in parts)
+        return f"{self.pixels.shape[1]} {hashlib.sha256(content).hexdigest()}"
 
     def subset(self, indices: np.ndarray) -> Self:
         return dataclasses.replace(self, rows=self.rows[indices])
@@ -75,6 +113,13 @@ class LabelledImages(Images):
         return dataclasses.replace(
             self, rows=self.rows[indices], labels=self.labels[indices], captions=captions
         )
+
+    def balanced(self, strength: float) -> Self:
+        """With the images of rarer classes repeated. At strength 1 all classes are as large."""
+        members = [np.flatnonzero(self.labels == label) for label in np.unique(self.labels)]
+        most = max(map(len, members))
+        sizes = [round(len(rows) * (most / len(rows)) ** strength) for rows in members]
+        return self.subset(np.sort(np.concatenate(list(map(np.resize, members, sizes)))))
 
     def _strata(self) -> np.ndarray:
         return self.labels

@@ -1,6 +1,7 @@
 """What a reader finds, before any image is decoded."""
 
 import dataclasses
+import os
 import posixpath
 import re
 import unicodedata
@@ -73,7 +74,12 @@ def some(items: Sequence[str], most: int = 20) -> str:
     return "".join(f"\n  {item}" for item in [*items[:most], *rest])
 
 
-def stamp(info: dict[str, Any]) -> str:
+def stamp(fs: Any, path: str) -> str:
+    """Changes whenever the file does."""
+    return local_stamp(path) if is_local(fs) else _remote_stamp(fs.info(path))
+
+
+def _remote_stamp(info: dict[str, Any]) -> str:
     keys = ("size", "mtime", "created", "ETag", "etag", "generation", "LastModified")
     return " ".join(str(info.get(key)) for key in keys)
 
@@ -92,13 +98,16 @@ class Tree:
         root = root.rstrip("/")
         if not fs.isdir(root):
             raise InputError(f"no such folder: {root}")
-        found = _walk_local(fs, root, ()) if is_local(fs) else fs.find(root, detail=True)
+        if is_local(fs):
+            found = _walk_local(root, ())
+        else:
+            found = {path: _remote_stamp(info) for path, info in fs.find(root, detail=True).items()}
         entries = {
             relative: info
             for path, info in sorted(found.items())
             if not any(map(_is_junk, (relative := path[len(root) + 1 :]).split("/")))
         }
-        files = {path: stamp(info) for path, info in entries.items() if info["type"] != "directory"}
+        files = {path: info for path, info in entries.items() if info is not None}
         return cls(fs, root, files, [path for path in entries if path not in files])
 
     @property
@@ -123,16 +132,22 @@ def _is_junk(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "__pycache__")
 
 
-def _walk_local(fs: Any, folder: str, parents: tuple[int, ...]) -> dict[str, dict[str, Any]]:
+def local_stamp(path: str | os.DirEntry[str]) -> str:
+    """Of the file that a link leads to. Copying a file's dates does not restore its ctime."""
+    try:
+        found = os.stat(path)
+    except OSError:  # A broken link, which decoding will name.
+        return ""
+    return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+
+
+def _walk_local(folder: str, parents: tuple[int, ...]) -> dict[str, str | None]:
     """fsspec's `find` does not follow links to folders, which is how data sets are often laid."""
-    found = {}
-    for info in fs.ls(folder, detail=True):
-        path = info["name"]
-        if _is_junk(posixpath.basename(path)):
+    found: dict[str, str | None] = {}
+    for entry in os.scandir(folder or "/"):
+        if _is_junk(entry.name):
             continue
-        found[path] = info
-        if info["type"] == "directory" or (info["islink"] and fs.isdir(path)):
-            found[path] = {"type": "directory"}
-            if info["ino"] not in parents:
-                found |= _walk_local(fs, path, (*parents, info["ino"]))
+        found[entry.path] = None if entry.is_dir() else local_stamp(entry)
+        if entry.is_dir() and (inode := entry.stat().st_ino) not in parents:
+            found |= _walk_local(entry.path, (*parents, inode))
     return found

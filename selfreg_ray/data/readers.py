@@ -58,7 +58,7 @@ def list_images(source: Source, split: str, labelled: bool) -> Listing:
 
 def _file(fs: Any, path: str, source: Source, split: str, labelled: bool) -> Listing:
     if is_image(path):
-        return Listing([path], fs, [stamp(fs.info(path))])
+        return Listing([path], fs, [stamp(fs, path)])
     if is_array_file(path):
         return read_arrays(fs, path, split)
     if path.lower().endswith(".json"):

@@ -9,9 +9,9 @@ from typing import Literal
 
 import numpy as np
 
-from selfreg_ray.data.cache import Pixels
 from selfreg_ray.data.images import Images, LabelledImages
 from selfreg_ray.data.listing import natural_order
+from selfreg_ray.data.pixels import Pixels
 from selfreg_ray.data.readers import list_images
 from selfreg_ray.errors import InputError
 from selfreg_ray.seeds import digest

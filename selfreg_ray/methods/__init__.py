@@ -1,7 +1,8 @@
 """The method contract, and one folder for each method. A user's own method imports from here."""
 
 from selfreg_ray.data.roles import Role
-from selfreg_ray.methods.classification import ClassifierMethod, ClassifierSettings
+from selfreg_ray.methods.classification import ClassifierMethod
+from selfreg_ray.methods.classifier_settings import ClassifierSettings
 from selfreg_ray.methods.context import Context, Step
 from selfreg_ray.methods.contract import Evaluation, Method, Variant
 from selfreg_ray.methods.model import Model

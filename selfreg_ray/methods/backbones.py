@@ -1,31 +1,45 @@
-"""Any timm backbone, or a small CNN, with the normalisation that it expects."""
+"""Any timm backbone, a small CNN or a user's own module, with the normalisation it expects."""
 
 import contextlib
 import functools
-import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
-import safetensors.torch
 import torch
 from pydantic import AfterValidator
 from torch import Tensor, nn
 
 from selfreg_ray.errors import InputError
+from selfreg_ray.methods import own_code
+from selfreg_ray.methods.weights import load_weights, read_weights, weights_file
 from selfreg_ray.spec.settings import Settings, hint, setting
-from selfreg_ray.store.files import open_url
 
 SMALL_CNN = "small_cnn"
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_TRANSFORMERS = ("vit", "deit", "beit", "eva", "swin", "cait", "xcit", "aimv2", "hiera", "former")
+
+
+def pretrained_start(has_gpu: bool) -> str:
+    """The backbone that `selfreg init` proposes."""
+    return f"vit_{'base' if has_gpu else 'small'}_patch14_dinov2.lvd142m"
+
+
+def is_transformer(name: str) -> bool:
+    return any(word in own_code.short(name).lower() for word in _TRANSFORMERS)
+
+
+def _is_timms(name: str) -> bool:
+    return name != SMALL_CNN and not own_code.is_own(name)
 
 
 def _known_backbone(name: str) -> str:
-    if name != SMALL_CNN:
+    if _is_timms(name):
         import timm
 
         if not timm.is_model(name):
             advice = hint(name, [SMALL_CNN, *timm.list_models()])
-            advice = advice if advice.endswith("?") else f"use {SMALL_CNN} or a model of timm's"
+            if not advice.endswith("?"):
+                advice = f"use {SMALL_CNN}, a model of timm's or FILE.py:Class"
             raise ValueError(f"no backbone '{name}'; {advice}")
         try:
             timm.get_pretrained_cfg(name)
@@ -36,9 +50,7 @@ def _known_backbone(name: str) -> str:
 
 def _existing(url: str | None) -> str | None:
     if url is not None:
-        fs, path = open_url(url)
-        if not fs.isfile(path):
-            raise ValueError(f"no such file: {url}")
+        weights_file(url)
     return url
 
 
@@ -46,17 +58,32 @@ BackboneName = Annotated[str, AfterValidator(functools.cache(_known_backbone))]
 WeightsFile = Annotated[str | None, AfterValidator(_existing)]
 
 
+def starts_trained(values: Mapping[str, Any]) -> bool:
+    return bool(values["weights"] or (values["pretrained"] and values["backbone"] != SMALL_CNN))
+
+
 class BackboneSettings(Settings):
-    backbone: BackboneName = setting("resnet50.tv_in1k", "Any model of timm's, or small_cnn.")
-    backbone_args: dict[str, Any] = setting(
-        {}, "Keyword arguments for timm; small_cnn takes width and stride."
+    backbone: BackboneName = setting(
+        "resnet50.tv_in1k", "Any model of timm's, small_cnn, or your own FILE.py:Class."
     )
-    pretrained: bool = setting(True, "Start from timm's weights. small_cnn has none.")
-    weights: WeightsFile = setting(None, "A .safetensors or .pth file to start the backbone from.")
+    backbone_args: dict[str, Any] = setting(
+        {}, "Keyword arguments for the backbone; small_cnn takes width and stride."
+    )
+    pretrained: bool = setting(
+        True, "Start from timm's weights. For your own backbone, say true if it loads its own."
+    )
+    weights: WeightsFile = setting(
+        None, "A .safetensors or .pth file, an export or a run to start the backbone from."
+    )
+
+    @classmethod
+    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        own = {"pretrained": False} if own_code.is_own(given.get("backbone")) else {}
+        return super().defaults(given) | own
 
     @property
     def starts_trained(self) -> bool:
-        return bool(self.weights) or (self.pretrained and self.backbone != SMALL_CNN)
+        return starts_trained(vars(self))
 
 
 class Normalise(nn.Module):
@@ -90,15 +117,26 @@ class SmallCNN(nn.Sequential):
         self.num_features = channels
 
 
-class Backbone(nn.Module):
-    """From RGB in 0..1 to one vector an image. `body` is the module as timm builds it."""
+def pooled(values: Tensor) -> Tensor:
+    """One vector an image, from that or from feature maps shaped N,C,H,W."""
+    return values.mean((2, 3)) if values.dim() == 4 else values
 
-    def __init__(self, name: str, args: dict[str, Any], start: BackboneSettings | None) -> None:
+
+class Backbone(nn.Module):
+    """From RGB in 0..1 to one vector an image. `body` is the module as its maker builds it."""
+
+    def __init__(
+        self, name: str, args: dict[str, Any], start: BackboneSettings | None, side: int
+    ) -> None:
         super().__init__()
         self.body: Any
+        self.normalise, version = Normalise(), None
         try:
             if name == SMALL_CNN:
-                self.body, self.normalise = SmallCNN(**args), Normalise()
+                self.body = SmallCNN(**args)
+            elif own_code.is_own(name):
+                factory, version = own_code.backbone(name)
+                self.body = factory(**args)
             else:
                 pretrained = bool(start and start.pretrained and not start.weights)
                 self.body = timm_model(name, pretrained, num_classes=0, **args)
@@ -106,17 +144,41 @@ class Backbone(nn.Module):
                 self.normalise = Normalise(config["mean"], config["std"])
         except TypeError as error:
             raise InputError(f"params.backbone_args: {error}") from None
-        self.width: int = getattr(self.body, "head_hidden_size", self.body.num_features)
+        self.description = own_code.short(name), args, version
+        self.width = self._width(name, side)
         if start and start.weights:
-            load_weights(self.body, read_weights(start.weights), start.weights)
+            load_weights(self.body, read_weights(start.weights, (name, args)), start.weights)
+
+    def _width(self, name: str, side: int) -> int:
+        if not own_code.is_own(name):
+            return int(getattr(self.body, "head_hidden_size", self.body.num_features))
+        if not isinstance(self.body, nn.Module):
+            raise InputError(f"params.backbone: {name} gives no torch.nn.Module")
+        with torch.no_grad():
+            output = self.eval().body(torch.zeros(2, 3, side, side))
+        self.train()
+        if not isinstance(output, Tensor) or output.dim() not in (2, 4):
+            raise InputError(f"params.backbone: {name} must return a tensor of N,C or N,C,H,W")
+        return output.shape[1]
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.body(self.normalise(images))
+        try:
+            return pooled(self.body(self.normalise(images)))
+        except (RuntimeError, ValueError) as error:
+            if "more than 1 value per channel" in str(error):
+                raise InputError(
+                    "params.batch_size: this backbone's BatchNorm needs two images a worker"
+                ) from None
+            if "size is too small" in str(error) or "greater than actual input" in str(error):
+                raise InputError(
+                    f"data.image_size: {images.shape[-1]} pixels are too few for this backbone"
+                ) from None
+            raise
 
 
 def sized_args(settings: BackboneSettings, image_size: int, **if_sized: Any) -> dict[str, Any]:
     """`backbone_args`, with the image size for models, such as ViTs, that are built for one."""
-    if settings.backbone != SMALL_CNN:
+    if _is_timms(settings.backbone):
         import timm
 
         config = timm.get_pretrained_cfg(settings.backbone)
@@ -138,27 +200,6 @@ def timm_model(name: str, pretrained: bool, **args: Any) -> Any:
         ) from None
 
 
-def read_weights(url: str) -> dict[str, Tensor]:
-    fs, path = open_url(url)
-    try:
-        with fs.open(path) as file:
-            if path.endswith(".safetensors"):
-                return safetensors.torch.load(file.read())
-            state = torch.load(file, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, safetensors.SafetensorError):
-        raise InputError(f"{url} is not a file of tensors alone, in .safetensors or .pth") from None
-    return {k.removeprefix("module."): v for k, v in state.get("state_dict", state).items()}
-
-
-def load_weights(module: nn.Module, state: dict[str, Tensor], url: str) -> None:
-    """A classifier's head may be left over, but nothing that the module needs may be missing."""
-    wanted = {k: v for k, v in module.state_dict().items() if "num_batches_tracked" not in k}
-    for key, tensor in wanted.items():
-        if getattr(state.get(key), "shape", None) != tensor.shape:
-            raise InputError(f"{url} is for another network: it has no {key} of {[*tensor.shape]}")
-    module.load_state_dict({key: state[key] for key in wanted}, strict=False)
-
-
 @contextlib.contextmanager
 def fixed_seed() -> Iterator[None]:
     """For random networks that must be the same in every trial."""
@@ -170,8 +211,9 @@ def fixed_seed() -> Iterator[None]:
 def frozen_backbone(settings: BackboneSettings, image_size: int) -> Backbone:
     """A feature extractor. Untrained, it is a fixed random projection that keeps its scale."""
     with fixed_seed():
-        backbone = Backbone(settings.backbone, sized_args(settings, image_size), settings)
-        if not settings.starts_trained:
+        args = sized_args(settings, image_size)
+        backbone = Backbone(settings.backbone, args, settings, image_size)
+        if not settings.starts_trained and not own_code.is_own(settings.backbone):
             for module in backbone.modules():
                 if isinstance(module, nn.Conv2d):
                     nn.init.kaiming_normal_(module.weight)

@@ -1,113 +1,145 @@
 """What the methods that train a classifier on labelled source images have in common."""
 
+import dataclasses
+import inspect
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Literal, Self
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
-from pydantic import model_validator
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from selfreg_ray.data import colour, geometry
+from selfreg_ray.data import colour, draws, geometry
 from selfreg_ray.data.draws import Draws
 from selfreg_ray.data.images import Images, LabelledImages
 from selfreg_ray.data.roles import Role
 from selfreg_ray.errors import InputError
-from selfreg_ray.methods.backbones import BackboneSettings, sized_args
-from selfreg_ray.methods.classifier import Classifier, Network, accuracies
+from selfreg_ray.methods import target_scores
+from selfreg_ray.methods.backbones import pretrained_start, sized_args
+from selfreg_ray.methods.classifier import Classifier, Network, accuracies, at_chance
+from selfreg_ray.methods.classifier_settings import ClassifierSettings
 from selfreg_ray.methods.context import Context, Step, infer
 from selfreg_ray.methods.contract import Evaluation, Method, Modes
-from selfreg_ray.spec.settings import Settings, log_range, setting
+from selfreg_ray.methods.fixed import PLAIN, View, fixed_part
+from selfreg_ray.methods.neighbours import Neighbourhood, neighbourhood
+from selfreg_ray.methods.target_scores import NEIGHBOUR_AGREEMENT, SCORED_IMAGES, TargetScores
+from selfreg_ray.seeds import code_version
+from selfreg_ray.spec.settings import Settings
 
-
-class AugmentSettings(Settings):
-    flip: bool = setting(False, "Mirror half of the images. Wrong for digits and text.")
-    rotate: float = setting(0, "Largest turn, in degrees.", ge=0, le=180)
-    shift: float = setting(0, "Largest move, as a share of the side.", ge=0, le=0.5)
-    zoom: tuple[float, float] = setting((1, 1), "Smallest and largest scale, such as [0.8, 1.1].")
-    jitter: float = setting(0, "Strength of brightness, contrast and colour changes.", ge=0, le=1)
-    tint: float = setting(0, "Most that a colour channel's range is narrowed by.", ge=0, lt=1)
-    invert: float = setting(
-        0, "Share of images made negatives. Harms unless the test domain has such.", ge=0, le=1
-    )
-
-    @model_validator(mode="after")
-    def _check_zoom(self) -> Self:
-        if not 0 < self.zoom[0] <= self.zoom[1]:
-            raise ValueError("zoom is [smallest, largest], both above 0")
-        return self
-
-
-class ClassifierSettings(AugmentSettings, BackboneSettings):
-    lr: float = setting(0.01, "Learning rate of SGD.", gt=0, search=log_range(1e-5, 0.03))
-    momentum: float = setting(0.9, "Momentum of SGD.", ge=0, lt=1)
-    weight_decay: float = setting(0, "L2 penalty on all weights.", ge=0)
-    schedule: Literal["constant", "cosine", "annealed"] = setting(
-        "constant", "Course of the rate. annealed is DANN's: (1 + 20 progress) ** -0.75."
-    )
+# Steps on features are so cheap that an epoch has at least so many.
+LEAST_FROZEN_STEPS = 20
+# Fewer held-out images than this cannot show that a model is at chance.
+_TELLING_IMAGES = 50
 
 
 class ClassifierMethod[C: ClassifierSettings](Method[C]):
-    """Builds the classifier and its optimizer, and scores it. A subclass adds `step`."""
+    """Builds the classifier and its optimizer, and scores it. A subclass adds `step`.
+
+    `source` and `held_out` are the two parts of `data.source`. A batch of `source` goes through
+    `augment`, and then through `network`.
+    """
 
     settings_type: ClassVar[type[Settings]] = ClassifierSettings
     roles: ClassVar[Mapping[str, Role]] = {
         "source": Role(labels="required"),
+        "target": Role(required=False),
         "validation": Role(labels="required", required=False),
         "test": Role(labels="required", required=False),
     }
+    # Whether `step` also works where batches are the kept outputs of a fixed backbone.
+    takes_features: ClassVar[bool] = False
     model: Classifier
 
     def __init__(self, settings: C, context: Context, **shape: Any) -> None:
         """`shape` overrides arguments of `Classifier`."""
         super().__init__(settings, context)
-        self.source, self.held_out = context.split(context.labelled("source"))
-        self.epoch_size = len(self.source)
-        if len(self.source.classes) < 2:
+        labelled = context.labelled("source")
+        if len(labelled.classes) < 2:
             raise InputError("data.source: a classifier needs two classes or more")
         shape.setdefault("start", settings)
+        if settings.freeze:
+            size, device = context.image_size, context.device
+            shape["split"] = fixed_part(settings, settings.freeze, size, device)
         self.model = Classifier(
             backbone=settings.backbone,
             backbone_args=sized_args(settings, context.image_size),
-            classes=self.source.classes,
+            classes=labelled.classes,
             image_size=context.image_size,
             load_size=context.load_size,
             **shape,
         )
-        self.optimizer = self.sgd(self.model.parameters())
+        self.on_features = bool(settings.freeze and settings.views and self.takes_features)
+        for network in self.model.networks:
+            if settings.freeze and not self.on_features:
+                network.before = self.model.trunk.forward
+            if settings.follows_backbone:
+                # A random head's first gradients would only damage pretrained features.
+                nn.init.zeros_(network.head.weight)
+                nn.init.zeros_(network.head.bias)
+        self._plain_source, self.held_out = context.split(self.for_scoring(labelled))
+        self.source = context.split(self.for_training(labelled))[0]
+        self.epoch_size = self.at_least_an_epoch(len(self.source))
+        if settings.class_balance:
+            self.source = self.source.balanced(settings.class_balance)
+        self.optimizer = self.new_optimizer()
+        self._target_scores = self._scorer() if "target" in context.data else None
 
     @property
     def network(self) -> Network:
         return self.model.networks[0]
 
-    def sgd(self, parameters: Iterable[Any]) -> torch.optim.SGD:
-        """A group's `share` scales its rate."""
-        settings = self.settings
-        return torch.optim.SGD(
-            parameters,
-            settings.lr,
-            settings.momentum,
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for network in self.model.networks if self.settings.batch_norm == "fixed" else ():
+            for layer in network.backbone.modules():
+                if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                    layer.eval()
+        return self
 
-    def scheduled(self, step: Step) -> torch.optim.SGD:
-        """The optimizer, at the rate that the schedule gives this step."""
-        factor = {
-            "constant": 1,
-            "cosine": (1 + math.cos(math.pi * step.progress)) / 2,
-            "annealed": (1 + 20 * step.progress) ** -0.75,
-        }[self.settings.schedule]
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.settings.lr * factor * group.get("share", 1)
-        return self.optimizer
+    def at_least_an_epoch(self, images: int) -> int:
+        cheap = self.on_features and self.model.trunk.whole
+        return max(images, LEAST_FROZEN_STEPS * self.settings.batch_size * cheap)
 
-    def supervised_loss(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        task = functional.cross_entropy(self.network(images), labels)
-        return {"loss": task, "task": task}
+    def for_scoring[S: Images](self, images: S, view: View = PLAIN) -> S:
+        """`images`, with the kept features of that view if this trial trains on such."""
+        return self.model.trunk.attach(images, [view]) if self.on_features else images
+
+    def for_training[S: Images](self, images: S) -> S:
+        """`images`, with the features of every view if this trial trains on such."""
+        return self.model.trunk.attach(images, self.views()) if self.on_features else images
+
+    def views(self) -> list[View]:
+        """The plain image first, and then its augmented copies, if anything is augmented."""
+        changes, context = self.settings.augmentation(), self.context
+        own = sys.modules[type(self).change_pixels.__module__]
+        if not changes and context.load_size == context.image_size and own.__name__ == __name__:
+            return [PLAIN]
+        code = inspect.getsource(self.change_pixels) if own.__name__ == __name__ else own.__name__
+        key = [changes, code, code_version(colour, draws, geometry)]
+        return [PLAIN, *(View(key, self.change_pixels, n) for n in range(self.settings.views or 0))]
 
     def augment(self, images: Tensor, draws: Draws) -> Tensor:
+        """A batch of `source` as `network` takes it: randomly changed, or one view of each."""
+        if not self.on_features:
+            return self.change_pixels(images, draws)
+        views = self.split_views(images)
+        if views.shape[1] == 1:
+            return images
+        rows = torch.arange(len(images), device=images.device)
+        return views[rows, draws.integers(len(images), views.shape[1])]
+
+    def unaugmented(self, images: Tensor) -> Tensor:
+        """A batch of `source` as `network` takes it, without any random change."""
+        return self.split_views(images)[:, 0] if self.on_features else self.model.prepare(images)
+
+    def split_views(self, features: Tensor) -> Tensor:
+        """A batch of kept features, with the views on the second axis."""
+        return features.unflatten(1, (-1, self.model.trunk.row_shape[0]))
+
+    def change_pixels(self, images: Tensor, draws: Draws) -> Tensor:
         settings = self.settings
         images = geometry.random_crop(images, self.context.image_size, draws)
         if settings.flip:
@@ -125,32 +157,180 @@ class ClassifierMethod[C: ClassifierSettings](Method[C]):
             images = colour.colour_jitter(images, *drawn)
         return images
 
-    def accuracy(self, images: LabelledImages, change: Any = lambda batch, _: batch) -> float:
-        """On `images`, each first passed through `change(batch, draws)`."""
+    def new_optimizer(self, *more: nn.Parameter) -> torch.optim.Optimizer:
+        """For the model's trainable weights and `more`. A group's `lr_scale` scales its rate."""
+        settings, networks = self.settings, self.model.networks
+        groups: list[dict[str, Any]] = [{"params": [*networks.parameters(), *more]}]
+        if scale := self.backbone_lr_scale():
+            bodies = [p for network in networks for p in network.backbone.parameters()]
+            new = [p for n in networks for p in (*n.neck.parameters(), *n.head.parameters())]
+            groups = [{"params": bodies, "lr_scale": scale}, {"params": [*new, *more]}]
+        if settings.optimizer == "sgd":
+            return self.sgd(groups)
+        # As is usual with AdamW, norms and biases do not decay.
+        parted = [
+            group
+            | {"params": [p for p in group["params"] if (p.dim() > 1) == decays]}
+            | {"weight_decay": settings.weight_decay * decays}
+            for group in groups
+            for decays in (True, False)
+        ]
+        return torch.optim.AdamW(parted, settings.lr, (settings.momentum, 0.999), fused=True)
 
-        def logits(batch: Tensor, draws: Draws) -> Tensor:
-            return self.model(change(batch, draws))
+    def backbone_lr_scale(self) -> float | None:
+        return self.settings.backbone_lr_scale
 
-        return accuracies(infer(logits, images, self.context.workers), images.labels)["accuracy"]
+    def sgd(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
+        settings = self.settings
+        return torch.optim.SGD(
+            parameters,
+            settings.lr,
+            settings.momentum,
+            weight_decay=settings.weight_decay,
+            fused=True,
+        )
+
+    def scheduled(self, step: Step) -> torch.optim.Optimizer:
+        """The optimizer, at the rate that the warm-up and the schedule give this step."""
+        factor = {
+            "constant": 1,
+            "cosine": (1 + math.cos(math.pi * step.progress)) / 2,
+            "annealed": (1 + 20 * step.progress) ** -0.75,
+        }[self.settings.schedule]
+        if step.progress < self.settings.lr_warmup:
+            factor *= 0.1 + 0.9 * step.progress / self.settings.lr_warmup
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.settings.lr * factor * group.get("lr_scale", 1)
+        return self.optimizer
+
+    def task_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        smoothing = self.settings.label_smoothing
+        return functional.cross_entropy(logits, labels, label_smoothing=smoothing)
+
+    def supervised_loss(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        task = self.task_loss(self.network(images), labels)
+        return {"loss": task, "task": task}
+
+    def outputs(
+        self, images: Images, change: Callable[[Tensor, Draws], Tensor] = PLAIN.change
+    ) -> tuple[Tensor, Tensor]:
+        """The model's logits and features, each batch first passed through `change`."""
+        model = self.model
+        run = model.after_trunk if images.features else model.logits_and_features
+
+        def joined(batch: Tensor, draws: Draws) -> Tensor:
+            return torch.cat(run(change(batch, draws)), 1)
+
+        both, classes = infer(joined, images, self.context.workers), len(self.held_out.classes)
+        return both[:, :classes], both[:, classes:]
+
+    def accuracy(
+        self, images: LabelledImages, change: Callable[[Tensor, Draws], Tensor] | None = None
+    ) -> float:
+        """On `images`, whose pixels first go through `change(batch, draws)` if it is given."""
+        if change:
+            images = images.with_features(None)
+        logits = self.outputs(images, change or PLAIN.change)[0]
+        return accuracies(logits, images.labels)["accuracy"]
+
+    def accuracy_in(self, view: View) -> float:
+        """On the held-out images as that view shows them."""
+        if self.on_features:
+            return self.accuracy(self.for_scoring(self.held_out, view))
+        return self.accuracy(self.held_out, view.change)
+
+    def neighbourhood(self, target: Images, count: int) -> Neighbourhood:
+        """Of the first `count` target images, by the first trial's backbone as it starts."""
+        context = self.context
+        trunk = fixed_part(context.reference, 1, context.image_size, context.device).trunk
+        source = context.split(trunk.attach(context.labelled("source")))[0]
+        return neighbourhood(trunk, source, trunk.attach(target).sample(count))
+
+    def _scorer(self) -> TargetScores:
+        """Neighbours need all the target's images. The other scores are of held-out ones."""
+        target = self.context.data["target"]
+        if NEIGHBOUR_AGREEMENT in self.context.objectives:
+            images = self.for_scoring(target).sample(SCORED_IMAGES)
+            return TargetScores(images, self.neighbourhood(target, SCORED_IMAGES))
+        return TargetScores(
+            self.context.split(self.for_scoring(target))[1].sample(SCORED_IMAGES), None
+        )
 
     def labelled_scores(self) -> dict[str, float]:
         scores = {"source_accuracy": self.accuracy(self.held_out)}
         if "validation" in self.context.data:
-            scores["validation_accuracy"] = self.accuracy(self.context.labelled("validation"))
+            validation = self.for_scoring(self.context.labelled("validation"))
+            scores["validation_accuracy"] = self.accuracy(validation)
         return scores
 
     def evaluate(self, epoch: int) -> Evaluation:
         scores = self.labelled_scores()
-        corrupted = self.accuracy(self.held_out, colour.corrupt)
-        robust = (scores["source_accuracy"] + corrupted) / 2
-        return Evaluation({"robust_accuracy": robust, "corrupted_accuracy": corrupted, **scores})
+        breach = self._chance(scores["source_accuracy"])
+        wanted = self.context.objectives
+        if self._target_scores:
+            logits, features = self.outputs(self._target_scores.images)
+            clustered = "class_ami" in wanted or NEIGHBOUR_AGREEMENT not in wanted
+            scores = self._target_scores(logits, features if clustered else None) | scores
+        if not self._target_scores or "robust_accuracy" in wanted:
+            view = View(["corrupted", code_version(colour, draws, geometry)], colour.corrupt)
+            corrupted = self.accuracy_in(view)
+            robust = (scores["source_accuracy"] + corrupted) / 2
+            scores = {"robust_accuracy": robust, "corrupted_accuracy": corrupted, **scores}
+        return Evaluation(scores, breach)
+
+    def _chance(self, accuracy: float) -> str | None:
+        """Why a model that has learnt nothing may not win, whatever it scores on the target."""
+        settings, counts = self.settings, np.bincount(self.held_out.labels)
+        if not settings.reject_chance or not accuracy <= (1 + counts.max() / counts.sum()) / 2:
+            return None
+        sets = [self.held_out]
+        if len(self.held_out) < _TELLING_IMAGES:
+            sets.append(self._plain_source.sample(4 * _TELLING_IMAGES))
+        logits = torch.cat([self.outputs(images)[0] for images in sets])
+        if not at_chance(logits, np.concatenate([images.labels for images in sets])):
+            return None
+        if settings.starts_trained and settings.freeze < 1 and settings.optimizer == "sgd":
+            cause = "SGD often ruins a pretrained backbone; try optimizer: adamw, or freeze: 1"
+        elif settings.starts_trained:
+            cause = "check the labels, lower lr, or train for more steps"
+        else:
+            cause = "a backbone that is not pretrained needs many more steps, or another lr"
+        return f"at chance on the source ({accuracy:.0%} right); {cause}"
+
+    def shift_source(self, offset: Tensor) -> None:
+        """Adds `offset` to the kept features of the source, for training and for scoring."""
+        for name in ("source", "held_out", "_plain_source"):
+            images = getattr(self, name)
+            moved = dataclasses.replace(images.features, offset=offset.view(-1, 1, 1))
+            setattr(self, name, images.with_features(moved))
+
+    def pictures(self) -> dict[str, Tensor]:
+        return {"predicted_classes": self._target_scores.counts} if self._target_scores else {}
 
     @classmethod
     def objectives(cls, data: Mapping[str, Images]) -> Modes:
         validation: Modes = {"validation_accuracy": "max"} if "validation" in data else {}
-        return validation | cls.unlabelled_objectives() | {"source_accuracy": "max"}
+        target = target_scores.OBJECTIVES if "target" in data else {}
+        return validation | cls.unlabelled_objectives() | target | {"source_accuracy": "max"}
 
     @classmethod
     def unlabelled_objectives(cls) -> Modes:
         """What to optimise when the user has no labels from the test domain."""
         return {"robust_accuracy": "max"}
+
+    @classmethod
+    def default_objective(cls, data: Mapping[str, Images], settings: Settings) -> str:
+        """Neighbours mean something only in the features of a pretrained backbone."""
+        assert isinstance(settings, ClassifierSettings)
+        offered = cls.objectives(data)
+        if (
+            NEIGHBOUR_AGREEMENT in offered
+            and settings.follows_backbone
+            and "validation" not in data
+        ):
+            return NEIGHBOUR_AGREEMENT
+        return next(iter(offered))
+
+    @classmethod
+    def starter(cls, has_gpu: bool) -> dict[str, Any]:
+        return {"backbone": pretrained_start(has_gpu), "freeze": 1}

@@ -1,6 +1,8 @@
-"""The model that self-regularization, DANN and FixBi produce."""
+"""The model that the methods which train a classifier produce."""
 
+import contextlib
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,8 +11,12 @@ from torch import Tensor, nn
 
 from selfreg_ray.data.images import Images, LabelledImages
 from selfreg_ray.data.roles import Role
+from selfreg_ray.data.shared import NoRoom
 from selfreg_ray.methods.backbones import Backbone, BackboneSettings
+from selfreg_ray.methods.context import infer
+from selfreg_ray.methods.fixed import Rest, Split, Trunk
 from selfreg_ray.methods.model import Model
+from selfreg_ray.methods.workers import Workers
 
 
 def accuracies(logits: Tensor, labels: np.ndarray) -> dict[str, float]:
@@ -40,11 +46,23 @@ class Labeller(Model):
         return accuracies(self.outputs(images), images.labels)
 
 
-class Network(nn.Module):
-    """Takes images that are already `image_size` wide."""
+def at_chance(logits: Tensor, labels: np.ndarray) -> bool:
+    """Whether the mean accuracy over the classes is within two deviations of guessing's."""
+    counts = np.bincount(labels)
+    counts = counts[counts > 0]
+    chance = 1 / len(counts)
+    deviation = math.sqrt((chance * (1 - chance) / counts).sum()) / len(counts)
+    least = min(chance + 2 * deviation, (1 + chance) / 2)
+    return accuracies(logits, labels)["class_mean_accuracy"] < least
 
-    def __init__(self, backbone: Backbone, bottleneck: int, classes: int) -> None:
+
+class Network(nn.Module):
+    """Takes images that are already `image_size` wide, or the outputs of the model's trunk."""
+
+    def __init__(self, backbone: Backbone | Rest, bottleneck: int, classes: int) -> None:
         super().__init__()
+        # The trunk, for a method that gives images to a network that has a fixed part.
+        self.before: Callable[[Tensor], Tensor] | None = None
         self.backbone = backbone
         self.neck = nn.Sequential()
         if bottleneck:
@@ -53,14 +71,16 @@ class Network(nn.Module):
         self.head = nn.Linear(bottleneck or backbone.width, classes)
 
     def features(self, images: Tensor) -> Tensor:
-        return self.neck(self.backbone(images))
+        return self.neck(self.backbone(self.before(images) if self.before else images))
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(images))
 
 
 class Classifier(Labeller):
-    """One network, or several whose probabilities are averaged."""
+    """One network, or several whose probabilities are averaged, after a shared trunk if any."""
+
+    trunk: Trunk
 
     def __init__(
         self,
@@ -70,9 +90,12 @@ class Classifier(Labeller):
         classes: list[str],
         bottleneck: int = 0,
         members: int = 1,
+        last_fixed: str | None = None,
         start: BackboneSettings | None = None,
+        split: Split | None = None,
         **sizes: int,
     ) -> None:
+        """`start` gives a new backbone its weights, and `split` is one that is already cut."""
         super().__init__(
             backbone=backbone,
             backbone_args=backbone_args,
@@ -81,8 +104,17 @@ class Classifier(Labeller):
             members=members,
             **sizes,
         )
+
+        def whole() -> Backbone:
+            return Backbone(backbone, backbone_args, start, self.image_size)
+
+        self.split = split or (
+            Split.of(whole(), last_fixed, self.image_size) if last_fixed else None
+        )
+        if self.split:
+            self.trunk, self.config["last_fixed"] = self.split.trunk, self.split.last_fixed
         self.networks: Any = nn.ModuleList(
-            Network(Backbone(backbone, backbone_args, start), bottleneck, len(classes))
+            Network(self.split.new_rest() if self.split else whole(), bottleneck, len(classes))
             for _ in range(members)
         )
 
@@ -94,9 +126,26 @@ class Classifier(Labeller):
 
     def logits_and_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
         images = self.prepare(images)
-        features = [network.features(images) for network in self.networks]
+        return self.after_trunk(self.trunk(images) if self.split else images)
+
+    def after_trunk(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        features = [network.neck(network.backbone(values)) for network in self.networks]
         logits = [network.head(f) for network, f in zip(self.networks, features, strict=True)]
         if len(logits) == 1:
             return logits[0], features[0]
         mean = torch.stack(logits).log_softmax(2).logsumexp(0) - math.log(len(logits))
         return mean, torch.cat(features, 1)
+
+    def outputs(self, images: Images) -> Tensor:
+        return self._infer(images, len(images), 0)
+
+    def embeddings(self, images: Images, count: int) -> Tensor:
+        return self._infer(images, count, 1)
+
+    def _infer(self, images: Images, count: int, part: int) -> Tensor:
+        """All the models of a search share the features of its test set."""
+        if self.split:
+            with contextlib.suppress(NoRoom):
+                images = self.trunk.attach(images)
+        run = self.after_trunk if images.features else self.logits_and_features
+        return infer(lambda batch, _: run(batch)[part], images.sample(count), Workers(self.device))

@@ -28,6 +28,8 @@ def inference_batch(side: int) -> int:
 def infer(function: Callable[[Tensor, Draws], Tensor], images: Images, workers: Workers) -> Tensor:
     """`function` of every image, on the CPU. Its draws are the same at every call."""
     size = inference_batch(images.pixels.shape[1])
+    if images.features:
+        size = max(2**21 // images.features.views[0][0].size, 4)
     batches = np.split(np.arange(len(images)), range(size, len(images), size))
     mine = {}
     with torch.no_grad():
@@ -75,7 +77,7 @@ class Context:
 
     def first(self, images: Images, count: int = 8) -> Tensor:
         """A few images for a picture."""
-        return images.take(np.arange(min(count, len(images))), self.device)
+        return images.with_features(None).take(np.arange(min(count, len(images))), self.device)
 
 
 @dataclass(frozen=True)
@@ -101,13 +103,19 @@ class Step:
 
     def images(self, images: Images) -> Tensor:
         """This worker's share of the step's batch: float RGB in 0..1, at the decoded size."""
-        if images.pixels.array is None:
+        if images.streamed:
             images.prefetch(self._indices(images, self.index + 1))
         return images.take(self._indices(images, self.index), self.workers.device)
 
     def labelled(self, images: LabelledImages) -> tuple[Tensor, Tensor]:
+        """`images(images)`, and the number of each one's class."""
         labels = torch.from_numpy(images.labels[self._indices(images, self.index)])
         return self.images(images), labels.to(self.workers.device, non_blocking=True)
+
+    def indices(self, images: Images) -> Tensor:
+        """Where in `images` those of `images(images)` are."""
+        places = torch.from_numpy(self._indices(images, self.index))
+        return places.to(self.workers.device, non_blocking=True)
 
     def update(self, loss: Tensor, optimizer: Optimizer) -> None:
         """Moves the optimizer's parameters, and no others, by the gradient over all workers.
@@ -163,6 +171,9 @@ class Step:
         """Shuffled passes follow one another without a gap, so every batch is full."""
         share = self.batch_size // self.workers.count
         start = index * self.batch_size + self.workers.rank * share
+        number, place = divmod(start, len(images))
+        if place + share <= len(images):
+            return _order(self.seed, images.name, len(images), number)[place : place + share]
         passes, places = np.divmod(np.arange(start, start + share), len(images))
         orders = {p: _order(self.seed, images.name, len(images), int(p)) for p in np.unique(passes)}
         return np.concatenate([order[places[passes == p]] for p, order in orders.items()])

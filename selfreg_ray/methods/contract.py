@@ -77,6 +77,21 @@ class Method[S: Settings](nn.Module, ABC):
         """The metrics that a search on this data may optimise. The first is the default."""
 
     @classmethod
+    def default_objective(cls, data: Mapping[str, Images], settings: Settings) -> str:
+        """What a search optimises unless the spec says. `settings` are its first trial's."""
+        return next(iter(cls.objectives(data)))
+
+    @classmethod
+    def starter(cls, has_gpu: bool) -> dict[str, Any]:
+        """The `params` that `selfreg init` writes for this machine, beside the declared ranges."""
+        return {}
+
+    @classmethod
+    def starter_image_size(cls, has_gpu: bool) -> int:
+        """The `image_size` that `selfreg init` writes."""
+        return 224
+
+    @classmethod
     def check(cls, settings: Any, image_size: int) -> None:
         """Raise `ValueError` if the settings do not suit the images."""
 

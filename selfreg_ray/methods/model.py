@@ -3,6 +3,7 @@
 import itertools
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -71,6 +72,13 @@ class Model(nn.Module):
     def embed(self, images: Tensor) -> Tensor | None:
         """Features to plot domains and classes by, if the model has such."""
         return None
+
+    def embeddings(self, images: Images, count: int) -> Tensor | None:
+        """`embed` of the first `count` images."""
+        if self.embed(images.take(np.arange(1), self.device)) is None:
+            return None
+        embed: Any = self.embed
+        return infer(lambda batch, _: embed(batch), images.sample(count), Workers(self.device))
 
     def predict(self, images: Tensor) -> list[dict[str, Any]]:
         """One row for each image. A tensor under the key `image` is written to a file."""

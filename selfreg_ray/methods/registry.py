@@ -1,23 +1,20 @@
 """Finds a method by name, and a model's class by the type that its file states."""
 
 import functools
-import importlib
 import inspect
-import sys
-import types
-from pathlib import Path
 from typing import Any
 
 from selfreg_ray.errors import InputError
+from selfreg_ray.methods import own_code
 from selfreg_ray.methods.contract import Method
 from selfreg_ray.methods.model import MODEL_TYPES, Model
-from selfreg_ray.seeds import digest
 from selfreg_ray.spec.settings import hint
 
 METHODS = {
     "adain": "adain.method:AdaIN",
     "selfreg": "selfreg.method:SelfRegularization",
     "source_only": "source_only.method:SourceOnly",
+    "probe": "probe.method:Probe",
     "dann": "dann.method:DANN",
     "fixbi": "fixbi.method:FixBi",
     "dino": "dino.method:CurriculumDINO",
@@ -32,17 +29,6 @@ def is_built_in(name: str) -> bool:
     return name in METHODS or name in STAGES
 
 
-def read_source(name: str) -> str | None:
-    """The text of `FILE.py:Class`, which travels to the workers with each trial."""
-    file = name.rpartition(":")[0]
-    if not file.endswith(".py"):
-        return None
-    try:
-        return Path(file).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"method: {error}") from None
-
-
 @functools.cache
 def load_method(name: str, source: str | None = None) -> type[Method[Any]]:
     if is_built_in(name):
@@ -52,12 +38,7 @@ def load_method(name: str, source: str | None = None) -> type[Method[Any]]:
         raise InputError(
             f"method: '{name}' is not built in, nor FILE.py:Class; {hint(name, METHODS)}"
         )
-    source = source or read_source(name)
-    try:
-        module = importlib.import_module(place) if source is None else _execute(place, source)
-    except (ImportError, SyntaxError, NameError) as error:
-        raise InputError(f"method: {place} cannot be loaded: {error}") from None
-    method = getattr(module, attribute, None)
+    method = getattr(own_code.load_module(name, source), attribute, None)
     if not (isinstance(method, type) and issubclass(method, Method)):
         raise InputError(f"method: {place} has no subclass of Method called {attribute}")
     missing = [part for part in ("settings_type", "roles") if not hasattr(method, part)]
@@ -65,15 +46,6 @@ def load_method(name: str, source: str | None = None) -> type[Method[Any]]:
         missing += sorted(method.__abstractmethods__)
         raise InputError(f"method: {attribute} must define {', '.join(missing)}")
     return method
-
-
-@functools.cache
-def _execute(file: str, source: str) -> types.ModuleType:
-    module = types.ModuleType(f"selfreg_method_{digest(source)}")
-    module.__file__ = file
-    sys.modules[module.__name__] = module
-    exec(compile(source, file, "exec", dont_inherit=True), module.__dict__)
-    return module
 
 
 def model_type(name: str) -> type[Model]:
@@ -86,3 +58,11 @@ def model_type(name: str) -> type[Model]:
             f"this model's class, {name}, is your own; name it: --method FILE.py:Class"
         )
     return MODEL_TYPES[name]
+
+
+def load_own(method: str | None, backbone: str | None) -> None:
+    """Loads the code that the user has named, so that a model built from it can be opened."""
+    if method:
+        load_method(method)
+    if backbone:
+        own_code.allow_backbone(backbone)

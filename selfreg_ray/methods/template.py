@@ -3,11 +3,13 @@
 import json
 from typing import Any
 
+import torch
 from pydantic import BaseModel
 
 from selfreg_ray.methods.registry import load_method
+from selfreg_ray.spec.ranges import holds
 from selfreg_ray.spec.schema import Data, Resources, Search
-from selfreg_ray.spec.settings import declared
+from selfreg_ray.spec.settings import Settings, declared
 
 
 def flow(value: Any) -> str:
@@ -21,10 +23,12 @@ def flow(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def template(name: str) -> str:
+def template(name: str, has_gpu: bool | None = None) -> str:
     method = load_method(name)
+    has_gpu = torch.cuda.is_available() if has_gpu is None else has_gpu
     lines = [
         f"# {(method.__doc__ or name).strip().splitlines()[0]}",
+        f"# Sized for a machine {'with' if has_gpu else 'without'} a GPU.",
         "# Paths are relative to this file, or URLs. Lines with # show the defaults.",
         f"method: {flow(name)}",
         "",
@@ -32,26 +36,35 @@ def template(name: str) -> str:
     ]
     for role, need in method.roles.items():
         lines.append(_line(Data, role, f"data/{role}", need.required))
-    lines += [
-        _line(Data, key, active=key == "image_size")
-        for key in ("image_size", "load_size", "holdout")
-    ]
+    size = method.starter_image_size(has_gpu)
+    lines += [_line(Data, "image_size", size, True)]
+    lines += [_line(Data, key, Data.model_fields[key].default) for key in ("load_size", "holdout")]
     lines += ["", "# A value is fixed. {low, high, log, step} or {choices} is searched.", "params:"]
-    for key, field in method.settings_type.model_fields.items():
-        searched = declared(field, "search")
-        lines.append(_line(method.settings_type, key, searched or None, bool(searched)))
-    lines += [
-        "",
-        "search:",
-        *(_line(Search, key, active=key == "trials") for key in Search.model_fields),
-    ]
-    lines += ["", "resources:"]
-    lines += [_line(Resources, key, active=key == "gpus") for key in Resources.model_fields]
+    settings, start = method.settings_type, method.starter(has_gpu)
+    params = starting_params(settings, start)
+    values = settings.defaults(start) | params
+    lines += [_line(settings, key, values.get(key), key in params) for key in settings.model_fields]
+    for title, section, shown in (("search", Search, "trials"), ("resources", Resources, "gpus")):
+        lines += ["", f"{title}:"]
+        lines += [_line(section, k, f.default, k == shown) for k, f in section.model_fields.items()]
     return "\n".join(lines)
 
 
-def _line(section: type[BaseModel], key: str, value: Any = None, active: bool = False) -> str:
+def starting_params(settings: type[Settings], start: dict[str, Any]) -> dict[str, Any]:
+    """`start`, and the declared range of each other setting that can apply."""
+    fields, values = settings.model_fields, settings.defaults(start) | start
+    ranges = {key: declared(field, "search") for key, field in fields.items()}
+    ranges = {key: found for key, found in ranges.items() if found and key not in start}
+
+    def applies(key: str) -> bool:
+        when = declared(fields[key], "when")
+        return holds({other: when[other] for other in when.keys() - ranges.keys()}, values)
+
+    return {key: found for key, found in ranges.items() if applies(key)} | start
+
+
+def _line(section: type[BaseModel], key: str, value: Any, active: bool = False) -> str:
     field = section.model_fields[key]
-    shown = value if isinstance(value, str) else flow(field.default if value is None else value)
+    shown = value if isinstance(value, str) else flow(value)
     when = "".join(f" Only with {k}: {flow(v)}." for k, v in declared(field, "when").items())
     return f"{'  ' if active else '  # '}{key}: {shown}".ljust(44) + f" # {field.description}{when}"

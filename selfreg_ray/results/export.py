@@ -12,7 +12,7 @@ import torch
 
 from selfreg_ray.errors import InputError, SearchError
 from selfreg_ray.methods import Model
-from selfreg_ray.methods.registry import load_method
+from selfreg_ray.methods.registry import load_own
 from selfreg_ray.results.card import model_card
 from selfreg_ray.results.exported import CONFIG, WEIGHTS, load_model
 from selfreg_ray.results.graphs import FORMATS, check_weights, write_graphs
@@ -20,7 +20,7 @@ from selfreg_ray.results.run import Run
 from selfreg_ray.spec.settings import hint
 from selfreg_ray.store.files import Folder
 from selfreg_ray.store.records import FORMAT_VERSION, Record
-from selfreg_ray.training.checkpoint import restore_model
+from selfreg_ray.training.checkpoint import dump_model, restore_model
 
 
 def export(
@@ -29,16 +29,16 @@ def export(
     trial: str | None,
     formats: Sequence[str],
     method: str | None,
+    backbone: str | None,
 ) -> str:
     for name in set(formats).difference(FORMATS):
         raise InputError(f"no format '{name}'; {hint(name, FORMATS)}")
     target = Folder(to)
     if target.fs.isfile(target.root) or (target.fs.exists(target.root) and target.names()):
         raise InputError(f"{target.url} exists and is not empty; export to a new folder")
-    if method:
-        load_method(method)
+    load_own(method, backbone)
     run, record, weights = _weights(run, trial)
-    model = restore_model(weights, torch.device("cpu"))
+    model = restore_model(weights, torch.device("cpu"), run.folder)
     # Beside a local target, so that it appears whole by one rename.
     parent = Path(target.root).parent if target.local else None
     if parent:
@@ -46,7 +46,7 @@ def export(
     with tempfile.TemporaryDirectory(prefix=".export-", dir=parent) as temporary:
         folder = Path(temporary, "model")
         folder.mkdir()
-        (folder / WEIGHTS).write_bytes(weights)
+        (folder / WEIGHTS).write_bytes(dump_model(model, whole=True))
         for name, content in model.files().items():
             (folder / name).write_bytes(content)
         config = _config(run, record, model)

@@ -23,7 +23,7 @@ from selfreg_ray.data.roles import open_images
 from selfreg_ray.errors import InputError
 from selfreg_ray.methods import Model
 from selfreg_ray.methods.context import inference_batch
-from selfreg_ray.methods.registry import load_method
+from selfreg_ray.methods.registry import load_own
 from selfreg_ray.spec.load import locate
 from selfreg_ray.spec.schema import Source
 from selfreg_ray.store.files import Folder
@@ -141,9 +141,9 @@ class ExportedModel:
 
 
 def load_model(
-    folder: Place, method: str | None = None, device: str | None = None
+    folder: Place, method: str | None = None, device: str | None = None, backbone: str | None = None
 ) -> ExportedModel:
-    """Opens an export. `method` is needed only if it defines the model's class itself."""
+    """Opens an export. `method` and `backbone` name your own code, if the model needs it."""
     files = Folder(folder)
     if not files.exists(WEIGHTS):
         advice = "name the folder that `selfreg export` wrote"
@@ -155,10 +155,9 @@ def load_model(
         raise InputError(f"{files.url}/{CONFIG} is damaged: {error}") from None
     if config.get("format_version", 0) > FORMAT_VERSION:
         raise InputError(f"{files.url} is from a later release; upgrade selfreg_ray")
-    if method:
-        load_method(method)
+    load_own(method, backbone)
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    return ExportedModel(restore_model(files.read(WEIGHTS), torch.device(device)), config)
+    return ExportedModel(restore_model(files.read(WEIGHTS), torch.device(device), files), config)
 
 
 def _output_names(listing: Listing) -> list[str]:

@@ -8,6 +8,7 @@ import safetensors.numpy
 from selfreg_ray.results.events import FOLDER
 from selfreg_ray.store.files import Folder
 from selfreg_ray.store.records import Manifest
+from selfreg_ray.store.tensors import metadata
 
 _CONFIG = """embeddings {
   tensor_name: "winner"
@@ -23,8 +24,7 @@ def read_embeddings(run: Folder, record_id: str) -> tuple[np.ndarray, list[list[
     if not run.exists(name):
         return None
     content = run.read(name)
-    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-    return safetensors.numpy.load(content)["features"], json.loads(header["__metadata__"]["rows"])
+    return safetensors.numpy.load(content)["features"], json.loads(metadata(content)["rows"])
 
 
 def write_projector(run: Folder, manifest: Manifest) -> None:

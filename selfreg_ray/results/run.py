@@ -126,11 +126,12 @@ class Run:
         trial: str | None = None,
         formats: Sequence[str] = ("safetensors",),
         method: str | None = None,
+        backbone: str | None = None,
     ) -> str:
         """Writes a trial's best model to a new folder, and returns that folder's path or URL."""
         from selfreg_ray.results.export import export
 
-        return export(self, to, trial, formats, method)
+        return export(self, to, trial, formats, method, backbone)
 
     def report(self, to: str | os.PathLike[str] = "report.html") -> str:
         """Writes one self-contained HTML page, and returns its path or URL."""

@@ -26,6 +26,7 @@ _PATH_KEY = re.compile(
     rf"data\.({'|'.join(Data.model_fields)})(\.(path|images|masks|captions))?"
     r"|params\.(\w+_)?weights(\.choices)?"
 )
+_CODE_KEY = re.compile(r"(method|params\.(\w+_)?backbone)(\.choices)?")
 
 
 def shipped(name: str) -> Path:
@@ -140,7 +141,7 @@ def _resolve(document: Any, base: Path, key: str = "") -> Any:
             return [visit(item, key, depth + 1) for item in value]
         if isinstance(value, str | os.PathLike) and _PATH_KEY.fullmatch(key):
             return value if key.endswith(("_size", "holdout")) else locate(value, base)
-        if key == "method" and isinstance(value, str) and ".py:" in value:
+        if _CODE_KEY.fullmatch(key) and isinstance(value, str) and ".py:" in value:
             file, _, name = value.rpartition(":")
             return f"{locate(file, base)}:{name}"
         return value

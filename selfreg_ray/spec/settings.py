@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable
 from typing import Any
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 
 from selfreg_ray.spec.ranges import Choices, Condition, Dimension, Range, Strict
@@ -57,6 +57,16 @@ class Settings(Strict):
     epochs: int = setting(10, "Passes over the training images. Each ends with a score.", ge=1)
     batch_size: int = setting(128, "Images a step, over all workers together.", ge=1)
     epoch_steps: int | None = setting(None, "Steps an epoch, if not one pass.", ge=1)
+
+    @classmethod
+    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Each setting's default. A subclass may let some follow the values that are `given`."""
+        return {name: f.default for name, f in cls.model_fields.items() if not f.is_required()}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill(cls, given: Any) -> Any:
+        return cls.defaults(given) | given if isinstance(given, dict) else given
 
 
 def hint(name: str, known: Iterable[str]) -> str:

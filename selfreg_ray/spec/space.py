@@ -45,7 +45,7 @@ class Space:
         self.searched: dict[str, Dimension] = {}
         for name, value in params.items():
             self._add(name, value)
-        self._base = {name: f.default for name, f in self._fields.items()} | self.fixed
+        self._base = dict.fromkeys(self._fields) | settings.defaults(self.fixed) | self.fixed
         self._conditions = {name: self._condition(name) for name in self._fields}
         self._order_by_conditions()
         self._constraints = [self._constraint(text) for text in constraints]
@@ -62,8 +62,12 @@ class Space:
         return params
 
     def defaults(self) -> Params:
-        """The point of the space nearest to the paper's values."""
-        return self.draw(lambda name, dimension: dimension.nearest(self._base[name]))
+        """The point of the space nearest to the method's defaults."""
+        chosen = self.draw(lambda name, dimension: dimension.nearest(self._base[name]))
+        # Some defaults follow other values, such as a rate that follows the backbone.
+        choices = {k: v for k, v in chosen.items() if isinstance(self.searched[k], Choices)}
+        base = self._base | self._settings.defaults(self.fixed | choices) | self.fixed
+        return self.draw(lambda name, dimension: dimension.nearest(base[name]))
 
     def settings(self, params: Params) -> Settings:
         return self._settings(**self.fixed, **params)

@@ -43,12 +43,6 @@ def is_local(fs: Any) -> bool:
     return isinstance(fs, LocalFileSystem)
 
 
-def cache_folder() -> Path:
-    """Where this node keeps decoded images and downloaded stages."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "selfreg_ray"
-    return Path(os.environ.get("SELFREG_CACHE") or default)
-
-
 class Folder:
     """Files under one URL. A reader sees a file's old content or its new one, never a part.
 

@@ -1,15 +1,18 @@
 """The layout of a run's folder. The driver is the only writer of its JSON files."""
 
+import contextlib
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterable
 
 from pydantic import TypeAdapter, ValidationError
 
 from selfreg_ray.errors import InputError
 from selfreg_ray.seeds import digest
-from selfreg_ray.store.files import Folder, cache_folder
+from selfreg_ray.store.cache import Entry
+from selfreg_ray.store.files import Folder
 from selfreg_ray.store.records import FORMAT_VERSION, Manifest, Record
 
 _MANIFEST = "run.json"
@@ -88,10 +91,14 @@ class RunFolder(Folder):
         """A checkpoint that many trials read, fetched once for this node."""
         if self.local:
             return self.read(name)
-        cache, key = Folder(cache_folder() / "stages"), digest(self.url, name)
-        if not cache.exists(key):
-            cache.write(key, self.read(name))
-        return cache.read(key)
+        entry = Entry("artifacts", digest(self.url, self.manifest().created, name))
+        with contextlib.suppress(FileNotFoundError):
+            kept = (entry.path / "file").read_bytes()
+            if kept[:4] == zlib.crc32(kept[4:]).to_bytes(4) and kept[4:]:
+                return kept[4:]
+        content = self.read(name)
+        entry.put("file", zlib.crc32(content).to_bytes(4) + content)
+        return content
 
 
 def trial_id(number: int) -> str:

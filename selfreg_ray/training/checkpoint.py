@@ -5,37 +5,84 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from selfreg_ray.errors import InputError
 from selfreg_ray.methods import Method, Model
 from selfreg_ray.methods.backbones import fixed_seed
+from selfreg_ray.methods.classifier import Classifier
 from selfreg_ray.methods.context import place
+from selfreg_ray.methods.fixed import Split, Trunk
 from selfreg_ray.methods.registry import model_type
+from selfreg_ray.store.files import Folder
+from selfreg_ray.store.tensors import model_header, trunk_file
+
+# Trunks that this process has read, which every model of a search then shares.
+_splits: dict[tuple[str, torch.device], Split] = {}
 
 
-def dump_model(model: Model) -> bytes:
-    """The weights, with the type and the arguments that rebuild the model in the header."""
-    header = {"model": json.dumps({"type": model.type_name(), "config": model.config})}
-    return _dump(model.weights().state_dict(), header)
+def dump_model(model: Model, whole: bool = False) -> bytes:
+    """The weights, with the type and the arguments that rebuild the model in the header.
+
+    Unless `whole`, a trunk is only named there: `store_trunk` puts it into the run once.
+    """
+    header = {"type": model.type_name(), "config": model.config}
+    state = model.weights().state_dict()
+    if isinstance(model, Classifier) and model.split and not whole:
+        header["trunk"], state = model.trunk.digest, _trained_state(model)
+    return _dump(state, {"model": json.dumps(header)})
 
 
-def restore_model(content: bytes, device: torch.device) -> Model:
-    try:
-        tensors = safetensors.torch.load(content)
-        length = int.from_bytes(content[:8], "little")
-        described = json.loads(json.loads(content[8 : 8 + length])["__metadata__"]["model"])
-    except (safetensors.SafetensorError, KeyError) as error:
-        raise InputError(f"the model's file is damaged, or not one of ours: {error}") from None
+def store_trunk(model: Model, run: Folder) -> None:
+    if isinstance(model, Classifier) and model.split:
+        name = trunk_file(model.trunk.digest)
+        if not run.exists(name):
+            run.write(name, _dump(model.trunk.state_dict(), None))
+
+
+def restore_model(content: bytes, device: torch.device, run: Folder | None = None) -> Model:
+    """`run` is where the model's trunk is, if the file only names it."""
+    tensors = _load(content, "the model's file")
+    if not (header := model_header(content)):
+        raise InputError("the model's file is not one of ours")
+    key = header.get("trunk", ""), device
+    known: dict[str, Any] = {"split": _splits[key]} if key in _splits else {}
     with fixed_seed():  # Leaves the caller's random state alone.
-        model = model_type(described["type"])(**described["config"])
-    model.weights().load_state_dict(tensors)
+        model: Any = model_type(header["type"])(**header["config"], **known)
+    if key[0] and not known:
+        assert run
+        name = trunk_file(key[0])
+        model.trunk.load_state_dict(_load(run.read(name), f"{run.url}/{name}"))
+        _splits.clear()
+        _splits[key] = model.split
+    if key[0]:
+        _load_trained(model, tensors)
+    else:
+        model.weights().load_state_dict(tensors)
     return place(model, device).eval().requires_grad_(False)
 
 
+def _load(content: bytes, name: str) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load(content)
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{name} is damaged: {error}") from None
+
+
+def _trained_state(module: nn.Module) -> dict[str, Tensor]:
+    fixed = tuple(f"{name}." for name, part in module.named_modules() if isinstance(part, Trunk))
+    return {key: value for key, value in module.state_dict().items() if not key.startswith(fixed)}
+
+
+def _load_trained(module: nn.Module, tensors: dict[str, Tensor]) -> None:
+    if differing := tensors.keys() ^ _trained_state(module).keys():
+        raise RuntimeError(f"the stored weights and the network differ in {min(differing)}")
+    module.load_state_dict(tensors, strict=False)
+
+
 def dump_state(method: Method[Any]) -> bytes:
-    tensors = {f"module/{key}": value for key, value in method.state_dict().items()}
+    tensors = {f"module/{key}": value for key, value in _trained_state(method).items()}
     for name, optimizer in _optimizers(method).items():
         for index, state in optimizer.state_dict()["state"].items():
             for key, value in state.items():
@@ -49,7 +96,7 @@ def restore_state(method: Method[Any], tensors: dict[str, Tensor]) -> None:
     for path, tensor in tensors.items():
         group, _, key = path.partition("/")
         groups.setdefault(group, {})[key] = tensor
-    method.load_state_dict(groups.get("module", {}))
+    _load_trained(method, groups.get("module", {}))
     for name, optimizer in _optimizers(method).items():
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         state: dict[int, dict[str, Tensor]] = {}

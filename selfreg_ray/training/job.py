@@ -20,6 +20,8 @@ class Job:
     # The name of each stage, to its weights in the run's folder.
     stages: dict[str, str]
     method_source: str | None
+    # The text of each of the user's own backbones, or None for one that is imported.
+    backbone_sources: dict[str, str | None]
     resources: Resources
     gpus: float
     checkpoint_every: float

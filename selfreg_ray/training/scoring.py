@@ -2,14 +2,11 @@
 
 import json
 
-import numpy as np
 import safetensors.numpy
 import torch
 
 from selfreg_ray.data.images import Images, LabelledImages
 from selfreg_ray.methods import Model
-from selfreg_ray.methods.context import infer
-from selfreg_ray.methods.workers import Workers
 from selfreg_ray.store.records import Objective, finite
 from selfreg_ray.store.run import RunFolder
 from selfreg_ray.training.checkpoint import restore_model
@@ -23,7 +20,8 @@ def score(job: Job, device: torch.device) -> Report:
     record, data = job.record, open_data(job)
     assert record.weights
     torch.set_num_threads(job.resources.cpus)
-    model = restore_model(RunFolder(job.run, patient=True).read(record.weights), device)
+    run = RunFolder(job.run, patient=True)
+    model = restore_model(run.read(record.weights), device, run)
     report = Report(state=record.state, test={})
     if "test" in data and model.test_mode:
         report.test = finite(model.evaluate(data["test"], data.get("source")))
@@ -36,15 +34,17 @@ def score(job: Job, device: torch.device) -> Report:
 def _embeddings(model: Model, data: dict[str, Images]) -> bytes | None:
     """Features of a sample of each domain, with the domain and the class of each row."""
     roles = [role for role in ("source", "test" if "test" in data else "target") if role in data]
-    if not roles or model.embed(data[roles[0]].take(np.arange(1), model.device)) is None:
-        return None
     features, rows = [], []
     for role in roles:
         images = data[role].sample(EMBEDDED_IMAGES)
-        features.append(infer(lambda x, _: model.embed(x), images, Workers(model.device)))  # type: ignore[arg-type,return-value]
+        if (found := model.embeddings(data[role], EMBEDDED_IMAGES)) is None:
+            return None
+        features.append(found)
         if isinstance(images, LabelledImages):
             rows += [(role, images.classes[label]) for label in images.labels]
         else:
             rows += [(role, "unlabelled")] * len(images)
+    if not features:
+        return None
     tensors = {"features": torch.cat(features).float().numpy()}
     return safetensors.numpy.save(tensors, {"rows": json.dumps(rows)})

@@ -9,7 +9,7 @@ import torch
 from selfreg_ray.data.images import Images
 from selfreg_ray.data.roles import Role, changes, fingerprint, open_roles
 from selfreg_ray.errors import InputError
-from selfreg_ray.methods import Context, Method
+from selfreg_ray.methods import Context, Method, own_code
 from selfreg_ray.methods.context import place
 from selfreg_ray.methods.registry import load_method
 from selfreg_ray.methods.workers import Workers
@@ -17,7 +17,7 @@ from selfreg_ray.seeds import derive_seed
 from selfreg_ray.spec.schema import Data
 from selfreg_ray.store.records import Fingerprint
 from selfreg_ray.store.run import RunFolder
-from selfreg_ray.training.checkpoint import restore_model, restore_state
+from selfreg_ray.training.checkpoint import restore_model, restore_state, store_trunk
 from selfreg_ray.training.job import Job
 
 
@@ -36,6 +36,8 @@ def autocast(device: torch.device) -> torch.autocast:
 
 def open_data(job: Job) -> dict[str, Images]:
     """A process lists and checks its data once, however many trials it runs."""
+    for name, source in job.backbone_sources.items():
+        own_code.allow_backbone(name, source)
     roles = load_method(job.record.method, job.method_source).roles
     opened, fingerprints = _open(job.data.model_dump_json(), tuple(roles.items()))
     if changed := changes(job.fingerprints, fingerprints):
@@ -72,11 +74,14 @@ def build(job: Job, workers: Workers) -> Method[Any]:
         seed=record.seed,
         reference=method_type.settings_type(**job.reference),
         objectives=[objective.name for objective in record.objectives],
-        stages={k: restore_model(run.read_cached(v), device) for k, v in job.stages.items()},
+        stages={k: restore_model(run.read_cached(v), device, run) for k, v in job.stages.items()},
         workers=workers,
     )
     torch.manual_seed(derive_seed(record.seed, "weights"))
-    return place(method_type(method_type.settings_type(**record.settings), context), device)
+    method = place(method_type(method_type.settings_type(**record.settings), context), device)
+    if workers.rank == 0 and hasattr(method, "model"):
+        store_trunk(method.model, run)
+    return method
 
 
 def resume(method: Method[Any], job: Job, workers: Workers) -> int:

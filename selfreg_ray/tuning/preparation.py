@@ -11,12 +11,12 @@ import selfreg_ray
 from selfreg_ray.data.images import Images
 from selfreg_ray.data.roles import fingerprint, open_roles, overlap
 from selfreg_ray.errors import InputError
-from selfreg_ray.methods import Method, Settings, Variant
-from selfreg_ray.methods.registry import load_method, read_source
+from selfreg_ray.methods import Method, Settings, Variant, own_code
+from selfreg_ray.methods.registry import load_method
 from selfreg_ray.seeds import digest
 from selfreg_ray.spec.schema import Data, Spec
 from selfreg_ray.spec.settings import hint
-from selfreg_ray.spec.space import Params, Space
+from selfreg_ray.spec.space import Params, Space, dimension_of
 from selfreg_ray.store.records import Fingerprint, Manifest, Objective, Record
 from selfreg_ray.training.job import Job
 
@@ -88,6 +88,7 @@ class Search:
             reference=self.reference.model_dump(mode="json") if own else record.settings,
             stages=stages,
             method_source=self.source if own else None,
+            backbone_sources=own_backbones(self.spec),
             resources=self.spec.resources,
             gpus=gpus,
             checkpoint_every=self.spec.search.checkpoint_every,
@@ -113,7 +114,8 @@ class Search:
             },
             [data.image_size, data.load_size, data.holdout, self.spec.search.seed],
         )
-        name, mode = next(iter(method_type.objectives(used).items()))
+        name = method_type.default_objective(used, variant.settings)
+        mode = method_type.objectives(used)[name]
         return self.records(
             variant.settings,
             method,
@@ -132,7 +134,8 @@ def prepare(spec: Spec, label: str) -> Search:
 
 
 def _prepare(spec: Spec) -> Search:
-    source = read_source(spec.method)
+    source = own_code.read_source(spec.method)
+    own_backbones(spec)
     method = load_method(spec.method, source)
 
     def check(settings: Settings) -> None:
@@ -161,11 +164,23 @@ def _prepare(spec: Spec) -> Search:
     # The test set has been checked now, rather than after days of search, and is dropped here.
     data.pop("test", None)
     offered = method.objectives(data)
-    names = list(dict.fromkeys(spec.search.objective)) or [next(iter(offered))]
+    names = list(dict.fromkeys(spec.search.objective)) or [
+        method.default_objective(data, space.settings(first))
+    ]
     for name in set(names).difference(offered):
         raise InputError(f"search.objective: no '{name}' with this data; {hint(name, offered)}")
     objectives = [Objective(name=name, mode=offered[name]) for name in names]
     return Search(spec, method, source, space, first, objectives, data, fingerprints, notes)
+
+
+def own_backbones(spec: Spec) -> dict[str, str | None]:
+    """Loads the user's own backbones that the spec names, and returns the text of each."""
+    given = [value for key, value in spec.params.items() if key.endswith("backbone")]
+    names = [n for value in given for n in getattr(dimension_of(value), "choices", [value])]
+    sources = {name: own_code.read_source(name) for name in names if own_code.is_own(name)}
+    for name, source in sources.items():
+        own_code.allow_backbone(name, source)
+    return sources
 
 
 def _notes(spec: Spec, data: dict[str, Images]) -> list[str]:

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from selfreg_ray.errors import InputError, SearchError
-from selfreg_ray.methods.registry import load_method, read_source
+from selfreg_ray.methods.own_code import read_source
+from selfreg_ray.methods.registry import load_method
 from selfreg_ray.spec.load import SpecLike, load_spec, locate, run_name
 from selfreg_ray.spec.ranges import canonical
 from selfreg_ray.tuning.cluster import WORKER_ENVIRONMENT, chatter_to, environment, shipped_modules

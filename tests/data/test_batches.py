@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfreg_ray.data.cache import clear_cache
 from selfreg_ray.data.images import holdout
 from selfreg_ray.methods import Step
 from selfreg_ray.methods.workers import Workers
+from selfreg_ray.store.cache import clear_cache
 from tests.data.test_readers import opened, pixels
 from tests.support import CPU, class_folders, drive, picture, same, tiny, weights
 
@@ -21,7 +21,7 @@ def cache(monkeypatch):
     return Path("cache/images")
 
 
-@pytest.mark.parametrize("name", ["pixels.npy", "digests.npy", "check"])
+@pytest.mark.parametrize("name", ["pixels", "index"])
 @pytest.mark.parametrize(
     "harm", [lambda b: b[: len(b) // 2], lambda b: b[:-9] + b"123456789", lambda b: b""]
 )
@@ -42,9 +42,9 @@ def test_the_cache_keeps_to_its_bound_and_can_be_cleared(cache, monkeypatch):
     monkeypatch.setenv("SELFREG_CACHE_GIB", str(12_000 / 2**30))
     for number in range(5):
         opened(class_folders(f"set{number}", seed=number))
-    assert len(list(cache.glob("*/pixels.npy"))) == 2
+    assert len(list(cache.glob("*/pixels"))) == 2
     assert clear_cache() > 10_000
-    assert not cache.exists()
+    assert not list(cache.iterdir())
 
 
 def test_data_too_large_for_the_cache_streams_to_the_same_result(cache, monkeypatch):
@@ -54,7 +54,7 @@ def test_data_too_large_for_the_cache_streams_to_the_same_result(cache, monkeypa
     shutil.copytree("set", "copy")
     monkeypatch.setenv("SELFREG_CACHE_GIB", "0")
     streamed = drive(spec, "streamed", {"data.source": "copy"})
-    assert not list(cache.glob("*/pixels.npy"))
+    assert not list(cache.glob("*/pixels"))
     assert same(weights(streamed), weights(cached))
 
 

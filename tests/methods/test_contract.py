@@ -112,7 +112,7 @@ def test_predicts_images_of_any_size(method, trained):
 def test_baseline_reports_the_same_objective(method):
     run = drive(tiny(method, {"confirm": 1, "confirm_seeds": 2}))
     baselines = [record for record in run.records.values() if record.kind == "baseline"]
-    assert len(baselines) == (0 if method in ("adain", "source_only", "dann") else 2)
+    assert len(baselines) == (0 if method in ("adain", "source_only", "probe", "dann") else 2)
     assert all(math.isfinite(record.score) for record in baselines)
 
 
@@ -122,11 +122,14 @@ def test_never_gives_the_test_set_to_training(method):
     assert not hasattr(data.get("target"), "labels")
 
 
-def test_init_prints_a_valid_spec_with_the_defaults_first(method):
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_init_prints_a_valid_spec_that_starts_from_pretrained_weights(method, has_gpu):
     from selfreg_ray.methods.registry import load_method
 
-    settings = load_method(method).settings_type
-    space = Space(settings, parse_yaml(template(method))["params"], [])
+    settings, spec = load_method(method).settings_type, parse_yaml(template(method, has_gpu))
+    space = Space(settings, spec["params"], [])
+    first = space.settings(space.defaults())
+    load_method(method).check(first, spec["data"]["image_size"])
     assert space.searched
-    assert space.settings(space.defaults()) == settings()
+    assert getattr(first, "starts_trained", True)
     assert all(field.description for field in settings.model_fields.values())

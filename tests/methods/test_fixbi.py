@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from selfreg_ray.methods.dann import validators
+from selfreg_ray.methods import validators
 from selfreg_ray.methods.dann.method import reversal_strength, reverse_gradient
 from selfreg_ray.methods.fixbi import losses
 from selfreg_ray.methods.fixbi.settings import FixBiSettings

@@ -35,7 +35,9 @@ class FeatureClassifier(Labeller):
             selected=selected,
             **sizes,
         )
-        self.backbone = extractor(Backbone(backbone, backbone_args, None), backbone)
+        self.backbone = extractor(
+            Backbone(backbone, backbone_args, None, self.image_size), backbone
+        )
         empty = {
             name: torch.zeros(shape, dtype=torch.long if integer else torch.float32)
             for name, (shape, integer) in shapes.items()

@@ -26,7 +26,9 @@ class FeatureTable(Model):
         self, *, backbone: str, backbone_args: dict[str, Any], rows: int, **sizes: int
     ) -> None:
         super().__init__(backbone=backbone, backbone_args=backbone_args, rows=rows, **sizes)
-        self.backbone = extractor(Backbone(backbone, backbone_args, None), backbone)
+        self.backbone = extractor(
+            Backbone(backbone, backbone_args, None, self.image_size), backbone
+        )
         self.register_buffer("table", torch.zeros(rows, self.backbone.width))
 
     def forward(self, images: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from selfreg_ray.methods import (
 from selfreg_ray.methods.active.classifier import FeatureClassifier
 from selfreg_ray.methods.active.features import Features
 from selfreg_ray.methods.active.heads import head_tensors
-from selfreg_ray.methods.backbones import BackboneName, BackboneSettings
+from selfreg_ray.methods.backbones import BackboneName, BackboneSettings, pretrained_start
 from selfreg_ray.methods.contract import Modes
 from selfreg_ray.seeds import derive_seed
 
@@ -37,6 +37,13 @@ class ActiveSettings(BackboneSettings):
     backbone: BackboneName = setting("vgg16.tv_in1k", "The frozen network for image features.")
     selection: Literal["captions", "random"] = setting(
         "captions", "How images are chosen. random takes as many of each class as captions does."
+    )
+    random_share: float = setting(
+        0,
+        "Share of the images that captions choose which are drawn at random instead.",
+        ge=0,
+        le=1,
+        search=one_of(0, 0.25, 0.5, 0.75, 1),
     )
     k: int = setting(
         PAPER_K,
@@ -105,8 +112,8 @@ class ActiveLearning(Method[ActiveSettings]):
         order = selection.caption_order(
             vectors, labels, start, settings.k, self.sizes[-1], settings.same_class
         )
-        if settings.selection == "random":
-            order = selection.random_like(order, len(start), labels, rng)
+        if share := 1 if settings.selection == "random" else settings.random_share:
+            order = selection.random_like(order, len(start), labels, rng, share)
         return pool[order]
 
     def fit(self, rows: np.ndarray) -> Any:
@@ -169,6 +176,10 @@ class ActiveLearning(Method[ActiveSettings]):
     @classmethod
     def objectives(cls, data: Mapping[str, Images]) -> Modes:
         return {"mean_accuracy": "max", "accuracy": "max"}
+
+    @classmethod
+    def starter(cls, has_gpu: bool) -> dict[str, Any]:
+        return {"backbone": pretrained_start(has_gpu)}
 
     @classmethod
     def stages(cls, settings: Any, reference: Any) -> list[Variant]:

@@ -82,11 +82,20 @@ def initial_items(labels: np.ndarray, each: int, rng: np.random.Generator) -> np
 
 
 def random_like(
-    order: np.ndarray, fixed: int, labels: np.ndarray, rng: np.random.Generator
+    order: np.ndarray, fixed: int, labels: np.ndarray, rng: np.random.Generator, share: float = 1
 ) -> np.ndarray:
-    """An order with the same first `fixed` items and the same class at every place."""
+    """An order with the same first `fixed` items and the same class at every place.
+
+    Of each class's other places, an evenly spread `share` gets items at random, and the rest get
+    those of `order`, in their order.
+    """
     drawn, free = order.copy(), np.setdiff1d(np.arange(len(labels)), order[:fixed])
     for label in np.unique(labels):
         places = fixed + np.flatnonzero(labels[order[fixed:]] == label)
-        drawn[places] = rng.permutation(free[labels[free] == label])[: len(places)]
+        queues = iter(order[places]), iter(rng.permutation(free[labels[free] == label]))
+        taken: set[int] = set()
+        for number, place in enumerate(places):
+            at_random = int((number + 1) * share) > int(number * share)
+            drawn[place] = next(item for item in queues[at_random] if item not in taken)
+            taken.add(drawn[place])
     return drawn

@@ -22,9 +22,10 @@ from selfreg_ray.methods import (
 from selfreg_ray.methods.adain.losses import adain, statistics, style_loss
 from selfreg_ray.methods.adain.networks import Stylizer
 from selfreg_ray.methods.adain.styles import StyleBank
-from selfreg_ray.methods.backbones import WeightsFile, load_weights, read_weights, timm_model
+from selfreg_ray.methods.backbones import WeightsFile, timm_model
 from selfreg_ray.methods.context import infer, place
 from selfreg_ray.methods.contract import Modes
+from selfreg_ray.methods.weights import load_weights, read_weights
 
 # The objective weighs style by the paper's value whatever a trial trains with; the training
 # loss itself would reward the smallest lambda_s.
@@ -86,10 +87,10 @@ class AdaIN(Method[AdaINSettings]):
             load_size=context.image_size,
         )
         if url := settings.encoder_weights:
-            load_weights(self.model.encoder, read_weights(url), url)
+            load_weights(self.model.encoder, read_weights(url), url, part=True)
         elif settings.encoder != "random":
             name = f"{settings.encoder}.tv_in1k"
-            load_weights(self.model.encoder, timm_model(name, True).state_dict(), name)
+            load_weights(self.model.encoder, timm_model(name, True).state_dict(), name, part=True)
         place(self.model, context.device)
         styles, unseen = context.split(context.data["styles"])
         self.styles = StyleBank(self.model, styles, settings.style_crops, keep_pixels=False)
@@ -135,6 +136,11 @@ class AdaIN(Method[AdaINSettings]):
     @classmethod
     def objectives(cls, data: Mapping[str, Images]) -> Modes:
         return {"held_out_loss": "min", "content_loss": "min", "style_loss": "min"}
+
+    @classmethod
+    def starter(cls, has_gpu: bool) -> dict[str, Any]:
+        small = {"encoder_depth": 2, "epochs": 4, "epoch_steps": 50, "batch_size": 4}
+        return {} if has_gpu else small | {"style_crops": 256}
 
     @classmethod
     def check(cls, settings: Any, image_size: int) -> None:

@@ -190,6 +190,17 @@ class CycleGAN(Method[CycleGANSettings]):
         settings.check_size(image_size)
 
     @classmethod
+    def starter(cls, has_gpu: bool) -> dict[str, Any]:
+        """Discriminators on pretrained features teach a short training much more."""
+        start = {"discriminator_backbone": "resnet18.a1_in1k", "kid_backbone": "resnet50.a1_in1k"}
+        small = {"width": 16, "epochs": 6, "epoch_steps": 100, "batch_size": 2}
+        return start if has_gpu else start | small
+
+    @classmethod
+    def starter_image_size(cls, has_gpu: bool) -> int:
+        return 256 if has_gpu else 64
+
+    @classmethod
     def baseline(cls, settings: Any) -> Variant:
         changed: dict[str, Any] = {"generator": "resnet", "residual": False}
         if settings.generator != "resnet":

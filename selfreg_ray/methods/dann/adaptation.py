@@ -1,10 +1,7 @@
-"""Scoring for classifiers that adapt to target images whose labels nobody has."""
+"""What classifiers that train on unlabelled target images have in common."""
 
-import math
+import dataclasses
 from typing import Any, ClassVar
-
-import torch
-from torch import Tensor
 
 from selfreg_ray.methods import (
     ClassifierMethod,
@@ -12,17 +9,23 @@ from selfreg_ray.methods import (
     Context,
     Evaluation,
     Role,
+    linear_range,
     setting,
 )
 from selfreg_ray.methods.contract import Modes
-from selfreg_ray.methods.dann import validators
-
-SCORED_IMAGES = 5000
+from selfreg_ray.methods.target_scores import NEIGHBOUR_AGREEMENT, SCORED_IMAGES
 
 
 class AdaptationSettings(ClassifierSettings):
     batch_size: int = setting(32, "Images a step from each domain, over all workers.", ge=2)
     bottleneck: int = setting(256, "Width of the layer between backbone and classifier.", ge=1)
+    align: float = setting(
+        0,
+        "With freeze: 1, how far the source's mean feature is moved to the target's.",
+        ge=0,
+        le=1,
+        search=linear_range(0, 1),
+    )
     min_class_share: float = setting(
         0.5,
         "Reject an epoch that in effect predicts fewer than this share of the classes. Lower it "
@@ -31,44 +34,42 @@ class AdaptationSettings(ClassifierSettings):
         le=1,
     )
 
+    @classmethod
+    def pretrained_defaults(cls, frozen: bool) -> dict[str, Any]:
+        own = {"epochs": 10, "epoch_steps": None, "min_class_share": 0, "align": 1}
+        return super().pretrained_defaults(frozen) | own | ({"bottleneck": 128} if frozen else {})
+
 
 class Adaptation[A: AdaptationSettings](ClassifierMethod[A]):
     roles: ClassVar = {**ClassifierMethod.roles, "target": Role()}
+    takes_features = True
 
     def __init__(self, settings: A, context: Context, **shape: Any) -> None:
         super().__init__(settings, context, bottleneck=settings.bottleneck, **shape)
-        self.target, held_out = context.split(context.data["target"])
-        self.held_out_target = held_out.sample(SCORED_IMAGES)
-        self.epoch_size = min(len(self.source), len(self.target))
-        self.predicted = torch.zeros(len(self.source.classes))
+        target = context.data["target"]
+        self.target = self.training_part(self.for_training(target))
+        self.epoch_size = min(self.epoch_size, self.at_least_an_epoch(len(self.target)))
+        if settings.align and settings.freeze == 1 and self.on_features:
+            shift = self.neighbourhood(target, SCORED_IMAGES).shift
+            self.shift_source(settings.align * shift.to(context.device))
+
+    def training_part(self, target: Any) -> Any:
+        """All of the target, unless the objective is scored on a held-out part."""
+        holds_out = NEIGHBOUR_AGREEMENT not in self.context.objectives
+        return self.context.split(target)[0] if holds_out else target
 
     def evaluate(self, epoch: int) -> Evaluation:
-        classes = len(self.source.classes)
-        both = self.context.infer(
-            lambda images: torch.cat(self.model.logits_and_features(images), 1),
-            self.held_out_target,
-        )
-        if not both.isfinite().all():
-            return Evaluation(dict.fromkeys(self.objectives(self.context.data), math.nan))
-        probabilities, features = both[:, :classes].softmax(1), both[:, classes:]
-        self.predicted = validators.class_counts(probabilities)
-        effective = validators.effective_classes(self.predicted)
-        scores = {
-            "bnm": validators.bnm(probabilities),
-            "scaled_bnm": validators.scaled_bnm(both[:, :classes]),
-            "im": validators.information(probabilities),
-            "class_ami": validators.class_ami(probabilities, features),
-            "effective_classes": effective,
-        }
-        breach = None
-        # Held-out images cannot show more classes than there are of them.
-        if effective <= self.settings.min_class_share * min(classes, len(both)):
+        evaluation = super().evaluate(epoch)
+        assert self._target_scores
+        effective, classes = evaluation.metrics["effective_classes"], len(self.held_out.classes)
+        # Scored images cannot show more classes than there are of them.
+        if effective <= self.settings.min_class_share * min(
+            classes, len(self._target_scores.images)
+        ):
             breach = f"collapsed: it predicts {effective:.1f} of {classes} classes on the target"
-        return Evaluation(scores | self.labelled_scores(), breach)
-
-    def pictures(self) -> dict[str, Tensor]:
-        return {"predicted_classes": self.predicted}
+            return dataclasses.replace(evaluation, breach=breach)
+        return evaluation
 
     @classmethod
     def unlabelled_objectives(cls) -> Modes:
-        return {"bnm": "max", "scaled_bnm": "max", "im": "max", "class_ami": "max"}
+        return {"bnm": "max"}

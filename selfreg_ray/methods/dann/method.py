@@ -1,5 +1,5 @@
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,12 @@ class DANNSettings(AdaptationSettings):
     epochs: int = setting(20, "Rounds of epoch_steps. Each ends with a score.", ge=1)
     epoch_steps: int | None = setting(1000, "Steps an epoch; null for one pass.", ge=1)
     lr: float = setting(
-        0.01, "Rate of SGD. A pretrained backbone gets a tenth.", gt=0, search=log_range(1e-3, 0.03)
+        0.01,
+        "Learning rate. A pretrained backbone gets a tenth.",
+        gt=0,
+        search=log_range(3e-4, 0.01),
     )
-    weight_decay: float = setting(1e-3, "L2 penalty on all weights.", ge=0)
+    weight_decay: float = setting(1e-3, "SGD's L2 penalty, or AdamW's decay.", ge=0)
     schedule: Literal["constant", "cosine", "annealed"] = setting(
         "annealed", "Course of the rate. annealed is (1 + 20 progress) ** -0.75."
     )
@@ -23,6 +26,11 @@ class DANNSettings(AdaptationSettings):
         1, "Final strength of the reversed gradient.", ge=0, search=log_range(0.1, 3)
     )
     discriminator_width: int = setting(1024, "Width of the domain discriminator.", ge=1)
+
+    @classmethod
+    def pretrained_defaults(cls, frozen: bool) -> dict[str, Any]:
+        own = {"discriminator_width": 128} if frozen else {}
+        return super().pretrained_defaults(frozen) | own | {"lambda_domain": 0.3}
 
 
 def reverse_gradient(features: Tensor, strength: Tensor | float) -> Tensor:
@@ -48,12 +56,10 @@ class DANN(Adaptation[DANNSettings]):
             *(nn.Linear(width, width), nn.BatchNorm1d(width), nn.ReLU()),
             nn.Linear(width, 1),
         )
-        network = self.network
-        new = nn.ModuleList([network.neck, network.head, self.discriminator]).parameters()
-        share = 0.1 if settings.starts_trained else 1
-        self.optimizer = self.sgd(
-            [{"params": network.backbone.parameters(), "share": share}, {"params": new}]
-        )
+        self.optimizer = self.new_optimizer(*self.discriminator.parameters())
+
+    def backbone_lr_scale(self) -> float:
+        return self.settings.backbone_lr_scale or (0.1 if self.settings.starts_trained else 1)
 
     def step(self, step: Step) -> dict[str, Tensor]:
         source, labels = step.labelled(self.source)
@@ -66,7 +72,7 @@ class DANN(Adaptation[DANNSettings]):
     def losses(self, images: Tensor, labels: Tensor, strength: Tensor) -> dict[str, Tensor]:
         """The source's images come first."""
         features = self.network.features(images)
-        task = functional.cross_entropy(self.network.head(features[: len(labels)]), labels)
+        task = self.task_loss(self.network.head(features[: len(labels)]), labels)
         guesses = self.discriminator(reverse_gradient(features, strength))[:, 0]
         from_source = torch.arange(len(guesses), device=guesses.device) < len(labels)
         domain = functional.binary_cross_entropy_with_logits(guesses, from_source.float())

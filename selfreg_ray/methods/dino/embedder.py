@@ -22,7 +22,7 @@ class Embedder(Model):
 
     def __init__(self, *, backbone: str, backbone_args: dict[str, Any], **sizes: int) -> None:
         super().__init__(backbone=backbone, backbone_args=backbone_args, **sizes)
-        self.backbone = Backbone(backbone, backbone_args, None)
+        self.backbone = Backbone(backbone, backbone_args, None, self.image_size)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.backbone(self.prepare(images))

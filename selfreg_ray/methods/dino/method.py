@@ -10,7 +10,7 @@ from torch.nn import functional
 from selfreg_ray.data.draws import Draws
 from selfreg_ray.data.images import Images, LabelledImages
 from selfreg_ray.methods import Context, Evaluation, Method, Role, Step, Variant
-from selfreg_ray.methods.backbones import Backbone, sized_args
+from selfreg_ray.methods.backbones import Backbone, pretrained_start, sized_args
 from selfreg_ray.methods.context import infer, place
 from selfreg_ray.methods.contract import Modes
 from selfreg_ray.methods.dino import probes
@@ -51,7 +51,7 @@ class CurriculumDINO(Method[DINOSettings]):
         self.crops = MultiCrop(size, settings.local_side(size), settings.local_crops)
         name, args = settings.backbone, sized_args(settings, size, dynamic_img_size=True)
         depth = {"drop_path_rate": settings.drop_path} if "dynamic_img_size" in args else {}
-        self.student = Backbone(name, depth | args, settings)
+        self.student = Backbone(name, depth | args, settings, size)
         shape = (
             self.student.width,
             settings.head_width,
@@ -180,6 +180,18 @@ class CurriculumDINO(Method[DINOSettings]):
         if isinstance(data["source"], LabelledImages):
             modes["knn_accuracy"] = "max"
         return modes | {"rankme": "max"}
+
+    @classmethod
+    def check(cls, settings: Any, image_size: int) -> None:
+        if (side := settings.local_side(image_size)) % settings.patch:
+            raise ValueError(f"local_size ({side}) must be a multiple of {settings.patch} pixels")
+
+    @classmethod
+    def starter(cls, has_gpu: bool) -> dict[str, Any]:
+        """A short, gentle continuation of a backbone that was itself trained by DINO."""
+        start = {"backbone": pretrained_start(False), "pretrained": True, "epochs": 12}
+        start |= {"lr": {"low": 1e-5, "high": 2e-4, "log": True}, "outputs": 4096}
+        return start if has_gpu else start | {"batch_size": 16, "epoch_steps": 5, "local_crops": 2}
 
     @classmethod
     def baseline(cls, settings: Any) -> Variant:

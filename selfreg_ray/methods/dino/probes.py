@@ -5,6 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from selfreg_ray.methods.logistic import fit_logistic
+
 NEIGHBOURS = 20
 TEMPERATURE = 0.07
 
@@ -30,18 +32,7 @@ def linear_accuracy(
     """Logistic regression with scikit-learn's default penalty, on standardised features."""
     mean, deviation = known.mean(0), known.std(0).clamp(min=1e-6)
     known, targets = (known - mean) / deviation, torch.as_tensor(known_labels, device=known.device)
-    weight = known.new_zeros(int(known_labels.max()) + 1, known.shape[1], requires_grad=True)
-    bias = known.new_zeros(len(weight), requires_grad=True)
-    optimizer = torch.optim.LBFGS([weight, bias], max_iter=200, line_search_fn="strong_wolfe")
-
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        value = functional.cross_entropy(functional.linear(known, weight, bias), targets)
-        value = value + weight.square().sum() / (2 * len(known))
-        value.backward()
-        return value
-
-    optimizer.step(loss)
+    weight, bias = fit_logistic(known, targets, int(known_labels.max()) + 1)
     guesses = functional.linear((asked - mean) / deviation, weight, bias).argmax(1)
     return float((guesses.cpu().numpy() == labels).mean())
 

@@ -1,3 +1,4 @@
+import re
 from typing import Any, Literal, Self
 
 from pydantic import model_validator
@@ -47,7 +48,7 @@ class DINOSettings(BackboneSettings):
     share_4: float = _share(2, 4)
     local_crops: int = setting(8, "Local views of each image.", ge=1)
     local_size: int | None = setting(
-        None, "Side of local views. Default: 3/7 of image_size, to the nearest 16.", ge=4
+        None, "Side of local views. Default: 3/7 of image_size, to the nearest 16 or patch.", ge=4
     )
     lr: float = setting(
         5e-4, "Peak rate of AdamW for a batch of 256.", gt=0, search=log_range(1e-4, 2e-3)
@@ -89,5 +90,13 @@ class DINOSettings(BackboneSettings):
             NAMED[schedule] if isinstance(schedule, str) else schedule, self.epochs
         )
 
+    @property
+    def patch(self) -> int:
+        """The side of a ViT's patches, of which a view must hold a whole number, or else 1."""
+        named = re.search(r"patch(\d+)", self.backbone)
+        return int(self.backbone_args.get("patch_size") or (named[1] if named else 1))
+
     def local_side(self, image_size: int) -> int:
-        return self.local_size or min(max(round(image_size * 3 / 7 / 16), 1) * 16, image_size // 2)
+        unit = self.patch if 16 % self.patch else 16
+        usual = min(max(round(image_size * 3 / 7 / unit), 1) * unit, image_size // 2)
+        return self.local_size or max(usual // self.patch, 1) * self.patch

@@ -11,18 +11,30 @@ def adaptive_threshold(confidence: Tensor, kappa: float) -> Tensor:
     return confidence.mean() - kappa * confidence.std()
 
 
-def balanced(probabilities: Tensor) -> Tensor:
-    """Three of Sinkhorn's rounds towards classes of equal weight. Images are the first axis."""
-    for _ in range(3):
-        probabilities = probabilities / probabilities.mean(0).clamp(min=1e-12)
-        probabilities = probabilities / probabilities.sum(-1, keepdim=True)
-    return probabilities
+def balanced(probabilities: Tensor, strength: float = 1, rounds: int = 3) -> Tensor:
+    """Sinkhorn's rounds towards classes of equal weight. Images are the first axis.
+
+    Below a `strength` of 1 the classes' shares are only drawn together, as in unbalanced optimal
+    transport, so that a class which the target lacks is not filled with images of others.
+    """
+    weights, result = torch.ones_like(probabilities[0]), probabilities
+    for _ in range(rounds):
+        weights = (weights / result.mean(0).clamp(min=1e-12)) ** strength
+        weights = weights / weights.amax(-1, keepdim=True)
+        result = probabilities * weights
+        result = result / result.sum(-1, keepdim=True).clamp(min=1e-30)
+    return result
 
 
-def fixed_mixup(logits: Tensor, labels: Tensor, pseudo_labels: Tensor, ratio: float) -> Tensor:
+def fixed_mixup(
+    logits: Tensor, labels: Tensor, pseudo_labels: Tensor, ratio: float, smoothing: float = 0
+) -> Tensor:
     """`logits` are of `ratio` parts source image and the rest target image."""
-    source = functional.cross_entropy(logits, labels)
-    return ratio * source + (1 - ratio) * functional.cross_entropy(logits, pseudo_labels)
+    source, target = (
+        functional.cross_entropy(logits, wanted, label_smoothing=smoothing)
+        for wanted in (labels, pseudo_labels)
+    )
+    return ratio * source + (1 - ratio) * target
 
 
 def matching(logits: Tensor, peer_labels: Tensor, peer_confident: Tensor) -> Tensor:

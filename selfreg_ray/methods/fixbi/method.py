@@ -12,8 +12,14 @@ from selfreg_ray.methods.contract import Modes
 from selfreg_ray.methods.dann.adaptation import Adaptation
 from selfreg_ray.methods.fixbi import losses
 from selfreg_ray.methods.fixbi.settings import FixBiSettings
+from selfreg_ray.methods.neighbours import spread
 
 _NAMES = ("sd", "td")
+# Finding neighbours takes time that grows with the square of this.
+GUESSED_IMAGES = 50_000
+# At the usual penalty the probe's probabilities are nearly even, and would say too little.
+PROBE_SHARPNESS = 2
+WHOLE_SET_ROUNDS = 20
 
 
 class FixBi(Adaptation[FixBiSettings]):
@@ -21,19 +27,45 @@ class FixBi(Adaptation[FixBiSettings]):
 
     settings_type = FixBiSettings
 
+    # With `guess_from: neighbours`, the probabilities that label each target image this epoch.
+    guessed: Tensor
+
     def __init__(self, settings: FixBiSettings, context: Context) -> None:
-        super().__init__(settings, context, members=2, start=None)
-        for network in self.model.networks:
+        from_dann = settings.start == "dann"
+        super().__init__(settings, context, members=2, start=None if from_dann else settings)
+        for network in self.model.networks if from_dann else ():
             network.load_state_dict(context.stages["start"].networks[0].state_dict())
         place(self.model, context.device).eval()
-        self.start_accuracy = self.accuracy(self.held_out)
+        self.start_accuracy = self.accuracy(self.held_out) if from_dann else 0
         self.temperatures = nn.Parameter(torch.full((2,), float(settings.temperature)))
         self.optimizer.add_param_group({"params": [self.temperatures], "weight_decay": 0})
+        if settings.guess_from == "neighbours":
+            self._start_guessing()
+
+    def _start_guessing(self) -> None:
+        """Every target image that has neighbours is trained on, so none is held out."""
+        target = self.context.data["target"]
+        self.target = self.for_training(target).sample(GUESSED_IMAGES)
+        self._plain_target = self.for_scoring(target).sample(GUESSED_IMAGES)
+        self._around = around = self.neighbourhood(target, GUESSED_IMAGES)
+        if self.settings.start == "probe":
+            logits = PROBE_SHARPNESS * (around.logits + self.settings.align * around.centring)
+        else:
+            logits = self.outputs(self._plain_target)[0]
+        self.register_buffer("guessed", self._labelling(logits))
+
+    def _labelling(self, logits: Tensor) -> Tensor:
+        settings = self.settings
+        neighbours = self._around.neighbours[:, : settings.neighbours]
+        shared = spread(logits.float().softmax(1), neighbours, settings.spread)
+        return losses.balanced(shared, settings.balance, WHOLE_SET_ROUNDS)
 
     def step(self, step: Step) -> dict[str, Tensor]:
         source, labels = step.labelled(self.source)
         plain = step.images(self.target)
         source, target = self.augment(source, step.random), self.augment(plain, step.random)
+        if self.settings.guess_from == "neighbours":
+            plain = self.guessed[step.indices(self.target)]
         weights = self.settings.loss_weights(step.epoch)
         weighted = functools.partial(self.losses, weights)
         batch = source, labels, target, plain
@@ -50,6 +82,7 @@ class FixBi(Adaptation[FixBiSettings]):
         target: Tensor,
         plain: Tensor,
     ) -> dict[str, Tensor]:
+        """`plain` is what pseudo-labels are taken from: the target images, or `guessed` rows."""
         settings, networks = self.settings, self.model.networks
         if settings.match_contrast:
             source = match_contrast(source, target)
@@ -61,7 +94,9 @@ class FixBi(Adaptation[FixBiSettings]):
             peer, ratio = 1 - own, settings.ratios[own]
             if weights["mixup"]:
                 mixed = network(target.lerp(source, ratio))
-                terms["mixup"].append(losses.fixed_mixup(mixed, labels, guesses[own], ratio))
+                terms["mixup"].append(
+                    losses.fixed_mixup(mixed, labels, guesses[own], ratio, settings.label_smoothing)
+                )
             if weights["matching"]:
                 taught = losses.matching(logits[own], guesses[peer], confident[peer])
                 terms["matching"].append(taught)
@@ -87,10 +122,13 @@ class FixBi(Adaptation[FixBiSettings]):
         """For each network: its labels for this worker's images, which are confident, and why."""
         workers = self.context.workers
         if self.settings.guess_from == "plain":
-            logits = [network(self.model.prepare(plain)).float() for network in self.model.networks]
-        probabilities = workers.gather(torch.stack(logits, 1).softmax(2))
-        if self.settings.balance:
-            probabilities = losses.balanced(probabilities)
+            logits = [network(self.unaugmented(plain)).float() for network in self.model.networks]
+        if self.settings.guess_from == "neighbours":
+            probabilities = workers.gather(torch.stack([plain, plain], 1))
+        else:
+            probabilities = workers.gather(torch.stack(logits, 1).softmax(2))
+            if self.settings.balance:
+                probabilities = losses.balanced(probabilities, self.settings.balance)
         confidence, guesses = probabilities.max(2)
         thresholds = self._thresholds(confidence)
         return workers.share(guesses).T, workers.share(confidence >= thresholds).T, thresholds
@@ -105,6 +143,8 @@ class FixBi(Adaptation[FixBiSettings]):
 
     def evaluate(self, epoch: int) -> Evaluation:
         evaluation = super().evaluate(epoch)
+        if self.settings.guess_from == "neighbours":
+            self.guessed.copy_(self._labelling(self.outputs(self._plain_target)[0]))
         accuracy = evaluation.metrics["source_accuracy"]
         if not evaluation.breach and accuracy < self.start_accuracy - self.settings.max_source_drop:
             breach = f"source accuracy fell from {self.start_accuracy:.3f} to {accuracy:.3f}"
@@ -114,12 +154,11 @@ class FixBi(Adaptation[FixBiSettings]):
     @classmethod
     def unlabelled_objectives(cls) -> Modes:
         """Mixup softens predictions, which plain BNM would hold against it."""
-        first: Modes = {"scaled_bnm": "max"}
-        return first | super().unlabelled_objectives()
+        return {"scaled_bnm": "max"}
 
     @classmethod
     def stages(cls, settings: Any, reference: Any) -> list[Variant]:
-        return [Variant("start", settings.dann(), "dann")]
+        return [Variant("start", settings.dann(), "dann")] if settings.start == "dann" else []
 
     @classmethod
     def baseline(cls, settings: Any) -> Variant:

@@ -1,20 +1,22 @@
 import math
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
 from selfreg_ray.methods import linear_range, log_range, one_of, setting
 from selfreg_ray.methods.dann.adaptation import AdaptationSettings
 from selfreg_ray.methods.dann.method import DANNSettings
+from selfreg_ray.methods.neighbours import MOST_NEIGHBOURS
 
 _WEIGHTS = log_range(0.1, 10)
 _DANN_EPOCHS = 20
+_NEIGHBOURS = {"guess_from": "neighbours"}
 
 
 class FixBiSettings(AdaptationSettings):
     epochs: int = setting(200, "Passes over the smaller domain. Each ends with a score.", ge=1)
-    lr: float = setting(1e-3, "Learning rate of SGD.", gt=0, search=log_range(1e-4, 3e-3))
-    weight_decay: float = setting(5e-4, "L2 penalty on all weights.", ge=0)
+    lr: float = setting(1e-3, "Learning rate.", gt=0, search=log_range(1e-3, 0.01))
+    weight_decay: float = setting(5e-4, "SGD's L2 penalty, or AdamW's decay.", ge=0)
     lambda_sd: float = setting(
         0.7,
         "Share of the source image in the source-dominant mixture.",
@@ -56,11 +58,36 @@ class FixBiSettings(AdaptationSettings):
     lambda_consistency: float = setting(1, "Weight of consistency.", ge=0, search=_WEIGHTS)
     penalize: Literal["warmup", "always"] = setting("warmup", "When self-penalization applies.")
     temperature: float = setting(5, "First value of self-penalization's temperature.", ge=1)
-    guess_from: Literal["augmented", "plain"] = setting(
-        "augmented", "The view of a target image that its pseudo-label is taken from."
+    guess_from: Literal["augmented", "plain", "neighbours"] = setting(
+        "augmented",
+        "What a target image's pseudo-label is taken from: the image, augmented or not, or its "
+        "neighbours too.",
     )
-    balance: bool = setting(
-        False, "Even out pseudo-labels' classes in each batch. For targets with even classes."
+    neighbours: int = setting(
+        7,
+        "Nearest target images that have a say in a pseudo-label.",
+        ge=1,
+        le=MOST_NEIGHBOURS,
+        when=_NEIGHBOURS,
+        search=log_range(3, 20),
+    )
+    spread: float = setting(
+        0.8,
+        "The neighbours' share in a pseudo-label.",
+        ge=0,
+        lt=1,
+        when=_NEIGHBOURS,
+        search=linear_range(0.5, 0.95),
+    )
+    balance: float = setting(
+        0,
+        "How far the classes of pseudo-labels are evened out. 1 is for targets with even classes.",
+        ge=0,
+        le=1,
+        search=linear_range(0, 0.9),
+    )
+    start: Literal["dann", "probe"] = setting(
+        "dann", "Where the first pseudo-labels come from. probe needs guess_from: neighbours."
     )
     match_contrast: bool = setting(
         False, "Give a source image its partner's mean colour and contrast before mixing."
@@ -72,6 +99,22 @@ class FixBiSettings(AdaptationSettings):
     dann_lr: float = setting(0.01, "That DANN's learning rate.", gt=0)
     dann_lambda_domain: float = setting(1, "That DANN's lambda_domain.", ge=0)
     dann_discriminator_width: int = setting(1024, "That DANN's discriminator_width.", ge=1)
+
+    @classmethod
+    def pretrained_defaults(cls, frozen: bool) -> dict[str, Any]:
+        own = {"guess_from": "neighbours", "start": "probe", "balance": 0.4, "kappa": 1}
+        own |= {"warmup": 0.2, "label_smoothing": 0}
+        own |= {"dann_steps": 300, "dann_lr": 3e-3, "dann_lambda_domain": 0.3}
+        own |= {"dann_discriminator_width": 128} if frozen else {}
+        return super().pretrained_defaults(frozen) | own
+
+    @classmethod
+    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        found = super().defaults(given)
+        wants_dann = any(name.startswith("dann_") for name in given)
+        if wants_dann or given.get("guess_from", "neighbours") != "neighbours":
+            found["start"] = "dann"
+        return found
 
     @property
     def ratios(self) -> tuple[float, float]:
@@ -103,6 +146,10 @@ class FixBiSettings(AdaptationSettings):
                 f"with batch_size {self.batch_size}, kappa must be below {limit:.2f}, or no "
                 "prediction can fall below the threshold"
             )
+        if self.start == "probe" and self.guess_from != "neighbours":
+            raise ValueError("start: probe needs guess_from: neighbours")
+        if self.match_contrast and self.freeze and self.views:
+            raise ValueError("match_contrast changes pixels; with freeze, set views to null")
         weights = (self.lambda_matching, self.lambda_penalization, self.lambda_consistency)
         if not self.lambda_mixup and not any(weights):
             raise ValueError("every loss is switched off; give one a weight above 0")

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from selfreg_ray import __version__
+from selfreg_ray.data import colour, draws, geometry
 from selfreg_ray.data.draws import Draws
-from selfreg_ray.data.images import Images
+from selfreg_ray.data.images import Images, LabelledImages
 from selfreg_ray.data.roles import fingerprint
 from selfreg_ray.data.shared import SharedBatches
 from selfreg_ray.methods import (
@@ -18,6 +18,7 @@ from selfreg_ray.methods import (
     Evaluation,
     Step,
     Variant,
+    adain,
     log_range,
     one_of,
     setting,
@@ -25,9 +26,10 @@ from selfreg_ray.methods import (
 from selfreg_ray.methods.adain.method import AdaIN, AdaINSettings, StylizerSettings
 from selfreg_ray.methods.adain.networks import Stylizer
 from selfreg_ray.methods.adain.styles import StyleBank, kept_bank, weights_digest
-from selfreg_ray.methods.classification import AugmentSettings
+from selfreg_ray.methods.classifier_settings import AugmentSettings
 from selfreg_ray.methods.contract import Modes
-from selfreg_ray.seeds import digest
+from selfreg_ray.methods.fixed import View
+from selfreg_ray.seeds import code_version, digest
 
 DECODER_EPOCHS = 4
 UNSEEN_STYLES = 256
@@ -45,9 +47,15 @@ class SelfRegSettings(StylizerSettings, ClassifierSettings):
     texture: float = setting(
         0, "Largest share of the style picture mixed into an image before restyling.", ge=0, lt=1
     )
+    bottleneck: int = setting(0, "Width of a layer between backbone and classifier, or 0.", ge=0)
     decoder_steps: int = setting(100_000, "Training steps of each decoder.", ge=1)
     decoder_batch_size: int = setting(16, "Images a step for the decoder.", ge=1)
     decoder_lr: float = setting(1e-4, "Learning rate of the decoder.", gt=0)
+
+    @classmethod
+    def pretrained_defaults(cls, frozen: bool) -> dict[str, Any]:
+        """Without a layer that trains, the distance between features could not change."""
+        return super().pretrained_defaults(frozen) | ({"bottleneck": 256} if frozen else {})
 
     def decoder(self) -> AdaINSettings:
         own: dict[str, Any] = {
@@ -60,10 +68,17 @@ class SelfRegSettings(StylizerSettings, ClassifierSettings):
 
 
 def self_regularization(
-    clean: Tensor, restyled: Tensor, logits: Tensor, labels: Tensor
+    clean: Tensor, restyled: Tensor, logits: Tensor, labels: Tensor, smoothing: float = 0
 ) -> tuple[Tensor, Tensor]:
     """The task loss, which sees the restyled image alone, and the distance between features."""
-    return functional.cross_entropy(logits, labels), functional.mse_loss(clean, restyled)
+    task = functional.cross_entropy(logits, labels, label_smoothing=smoothing)
+    return task, functional.mse_loss(clean, restyled)
+
+
+def _fitted(pictures: Tensor, images: Tensor) -> Tensor:
+    """Style crops are `image_size` wide, and held-out images `load_size`."""
+    same = pictures.shape == images.shape
+    return pictures if same else functional.interpolate(pictures, images.shape[2:], mode="bilinear")
 
 
 @dataclass(frozen=True)
@@ -80,7 +95,7 @@ class Restyler:
         if self.settings.texture:
             # AdaIN only rescales channels, so a flat ground would stay flat in every style.
             share = draws.uniform(len(images), 1, 1, 1, high=self.settings.texture)
-            images = images.lerp(self.bank.pixels(chosen), share)
+            images = images.lerp(_fitted(self.bank.pixels(chosen), images), share)
         return self.stylizer.restyle(images, self.bank.levels[-1].rows(chosen), self.settings.alpha)
 
     def key(self, images: Images) -> str:
@@ -88,7 +103,11 @@ class Restyler:
         return digest(
             [weights_digest(self.stylizer), self.stylizer.config, self.bank.key],
             [fingerprint(images).model_dump(), images.pixels.shape],
-            [self.settings.alpha, self.settings.texture, __version__],
+            [
+                self.settings.alpha,
+                self.settings.texture,
+                code_version(adain, colour, geometry, draws),
+            ],
         )
 
 
@@ -97,19 +116,39 @@ class SelfRegularization(ClassifierMethod[SelfRegSettings]):
 
     settings_type = SelfRegSettings
     roles: ClassVar = {**ClassifierMethod.roles, **AdaIN.roles}
+    takes_features = True
 
     def __init__(self, settings: SelfRegSettings, context: Context) -> None:
-        super().__init__(settings, context)
+        super().__init__(settings, context, bottleneck=settings.bottleneck)
         styles, unseen = context.split(context.data["styles"])
         judge = context.stages["judge"]
         bank = kept_bank(judge, unseen, UNSEEN_STYLES, keep_pixels=True)
         self.judge = Restyler(judge, bank, context.reference)
+        self._judge_key = self.judge.key(self.held_out)
         self._judged: dict[int, SharedBatches] = {}
         if settings.restyle:
             decoder = context.stages["decoder"]
             bank = kept_bank(decoder, styles, settings.style_crops, bool(settings.texture))
             self.restyle = Restyler(decoder, bank, settings)
-            self.restyled = SharedBatches(self._batches_key())
+            if self.on_features:
+                self.source = self._with_restyled_views()
+            else:
+                self.restyled = SharedBatches(self._batches_key())
+
+    def _with_restyled_views(self) -> LabelledImages:
+        """The source, whose views are the clean ones and then a restyled copy of each."""
+        everything, views = self.context.labelled("source"), self.views()
+        clean = views[1:] or views * (self.settings.views or 1)
+        key = self.restyle.key(everything)
+
+        def restyled(view: View, seed: int) -> View:
+            def change(images: Tensor, draws: Draws) -> Tensor:
+                return self.restyle(view.change(images, draws), draws)
+
+            return View([view.key, key], change, seed)
+
+        both = [*clean, *(restyled(view, seed) for seed, view in enumerate(clean))]
+        return self.source.with_features(self.model.trunk.attach(everything, both).features)
 
     def _batches_key(self) -> str:
         """Trials that differ only in their classifier and its optimizer get the same key."""
@@ -125,11 +164,16 @@ class SelfRegularization(ClassifierMethod[SelfRegSettings]):
         """Every epoch of every trial scores the same batches, of which the last may be shorter."""
         count = len(images)
         if count not in self._judged:
-            self._judged[count] = SharedBatches(digest(self.judge.key(self.held_out), count))
+            self._judged[count] = SharedBatches(digest(self._judge_key, count))
         return self._judged[count].get(draws.seed, images, lambda: self.judge(images, draws))
 
     def step(self, step: Step) -> dict[str, Tensor]:
         images, labels = step.labelled(self.source)
+        if self.on_features and self.settings.restyle:
+            pairs = self.split_views(images).unflatten(1, (2, -1))
+            rows = torch.arange(len(pairs), device=pairs.device)
+            pair = pairs[rows, :, step.random.integers(len(pairs), pairs.shape[2])]
+            return step.minimise(self.scheduled(step), self.losses, *pair.unbind(1), labels)
         images = self.augment(images, step.random)
         if not self.settings.restyle:
             return step.minimise(self.scheduled(step), self.supervised_loss, images, labels)
@@ -142,15 +186,26 @@ class SelfRegularization(ClassifierMethod[SelfRegSettings]):
         # BatchNorm's running statistics.
         with torch.set_grad_enabled(weight > 0):
             clean = self.network.features(images)
-        task, distance = self_regularization(clean, restyled, self.network.head(restyled), labels)
+        task, distance = self_regularization(
+            clean, restyled, self.network.head(restyled), labels, self.settings.label_smoothing
+        )
         return {"loss": task + weight * distance, "task": task, "regularization": distance}
 
     def evaluate(self, epoch: int) -> Evaluation:
         """Clean accuracy alone would favour no restyling, and the distance favours no features."""
-        scores = super().evaluate(epoch).metrics
-        scores["restyled_accuracy"] = self.accuracy(self.held_out, self._restyle_held_out)
+        evaluation = super().evaluate(epoch)
+        scores = evaluation.metrics
+        if (
+            "corrupted_accuracy" not in scores
+            and "restyled_accuracy" not in self.context.objectives
+        ):
+            return evaluation
+        change = self.judge if self.on_features else self._restyle_held_out
+        scores["restyled_accuracy"] = self.accuracy_in(View(self._judge_key, change))
         parts = ("source_accuracy", "corrupted_accuracy", "restyled_accuracy")
-        return Evaluation(scores | {"robust_accuracy": sum(scores[p] for p in parts) / len(parts)})
+        if "corrupted_accuracy" in scores:
+            scores["robust_accuracy"] = sum(scores[part] for part in parts) / len(parts)
+        return evaluation
 
     def pictures(self) -> dict[str, Tensor]:
         images = self.model.prepare(self.context.first(self.held_out))
@@ -165,6 +220,13 @@ class SelfRegularization(ClassifierMethod[SelfRegSettings]):
     @classmethod
     def check(cls, settings: Any, image_size: int) -> None:
         settings.check_size(image_size)
+
+    @classmethod
+    def starter(cls, has_gpu: bool) -> dict[str, Any]:
+        """Each value of `lambda_s` costs a decoder, and a pass of the backbone over its views."""
+        decoder = {"encoder_depth": 2, "decoder_steps": 200, "decoder_batch_size": 4}
+        small = decoder | {"decoder_lr": 1e-3, "style_crops": 256, "lambda_s": 10, "views": 1}
+        return super().starter(has_gpu) | ({"decoder_steps": 20_000} if has_gpu else small)
 
     @classmethod
     def stages(cls, settings: Any, reference: Any) -> list[Variant]:

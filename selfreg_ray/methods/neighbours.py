@@ -1,0 +1,98 @@
+"""What a frozen backbone says about the target without any label: who is near whom.
+
+No trial can move these neighbours, so a score that rests on them compares any two methods.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from selfreg_ray.data.images import Images, LabelledImages
+from selfreg_ray.methods.fixed import Trunk
+from selfreg_ray.methods.logistic import fit_logistic
+
+MOST_NEIGHBOURS = 32
+SCORING_NEIGHBOURS = 5
+SPREADING_ROUNDS = 10
+PROBED_IMAGES = 50_000
+# The score's anchor is the probe, spread over so many neighbours with this strength.
+_ANCHOR = (10, 0.8)
+
+
+def nearest(features: Tensor, count: int) -> Tensor:
+    """Each row's most similar other rows, by the cosine about their mean, nearest first."""
+    unit = functional.normalize(features - features.mean(0))
+    rows, found = max(1, 2**25 // len(unit)), []
+    for start in range(0, len(unit), rows):
+        cosines = unit[start : start + rows] @ unit.T
+        cosines.diagonal(start).fill_(-math.inf)
+        found.append(cosines.topk(max(min(count, len(unit) - 1), 1)).indices)
+    return torch.cat(found)
+
+
+def spread(probabilities: Tensor, neighbours: Tensor, strength: float) -> Tensor:
+    """Label propagation: a row becomes `strength` parts its neighbours', and the rest its own."""
+    result = probabilities
+    for _ in range(SPREADING_ROUNDS):
+        around = functional.embedding_bag(neighbours, result, mode="mean")
+        result = probabilities.lerp(around, strength)
+    return result
+
+
+def modularity(predicted: Tensor, neighbours: Tensor) -> float:
+    """The share of neighbours that get an image's class, less what chance would give."""
+    shares = predicted.bincount() / len(predicted)
+    return float((predicted[neighbours] == predicted[:, None]).float().mean() - shares @ shares)
+
+
+@dataclass(frozen=True)
+class Neighbourhood:
+    """For each image of a target set, in its order."""
+
+    neighbours: Tensor
+    # The probe's logits, and what they gain if the target's mean feature is moved to the source's.
+    logits: Tensor
+    centring: Tensor
+    # The target's mean feature less the source's.
+    shift: Tensor
+    anchor: Tensor
+
+    def scores(self, predicted: Tensor) -> dict[str, float]:
+        """Modularity alone would not notice swapped classes, so the probe has a say too."""
+        clustered = modularity(predicted, self.neighbours[:, :SCORING_NEIGHBOURS])
+        anchored = float((predicted == self.anchor).float().mean())
+        return {
+            "neighbour_agreement": max(clustered, 0) * anchored**0.25,
+            "modularity": clustered,
+            "probe_agreement": float((predicted == self.logits.argmax(1)).float().mean()),
+        }
+
+
+_kept: dict[tuple[object, ...], Neighbourhood] = {}
+
+
+def neighbourhood(trunk: Trunk, source: LabelledImages, target: Images) -> Neighbourhood:
+    """Both sets have the features of `trunk`, a whole backbone. A process keeps a few results."""
+    key = trunk.digest, source.content_key(), source.labels.tobytes(), target.content_key()
+    if key not in _kept:
+        source = source.sample(PROBED_IMAGES)
+        known, asked = unit_features(source), unit_features(target)
+        weight, bias = fit_logistic(known, torch.from_numpy(source.labels), len(source.classes))
+        logits, shift = functional.linear(asked, weight, bias), asked.mean(0) - known.mean(0)
+        neighbours = nearest(asked, MOST_NEIGHBOURS)
+        anchor = spread(logits.softmax(1), neighbours[:, : _ANCHOR[0]], _ANCHOR[1]).argmax(1)
+        scale = math.sqrt(len(shift))
+        _kept[key] = Neighbourhood(neighbours, logits, -weight @ shift, shift * scale, anchor)
+        for old in list(_kept)[:-4]:
+            del _kept[old]
+    return _kept[key]
+
+
+def unit_features(images: Images) -> Tensor:
+    """The first view of a whole trunk's outputs, at length 1, on the CPU."""
+    assert images.features
+    rows = images.features.views[0][images.features.places[images.rows]]
+    return functional.normalize(torch.from_numpy(rows).flatten(1))

@@ -1,0 +1,1 @@
+"""The probe: logistic regression on the features of a frozen backbone."""
