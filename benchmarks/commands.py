@@ -6,7 +6,7 @@ import json
 import selfreg_ray
 from benchmarks.common import module, show, timed
 from selfreg_ray.methods.registry import METHODS
-from selfreg_ray.tuning.cluster import connected
+from selfreg_ray.runtime.cluster import connected
 from tests.support import saved, tiny
 
 _OFFICE = {"source": "data/office31/amazon", "test": "data/office31/webcam"}

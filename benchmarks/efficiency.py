@@ -12,10 +12,10 @@ import numpy as np
 
 from benchmarks.common import show
 from selfreg_ray.methods.registry import load_method
+from selfreg_ray.planning.preparation import prepare
 from selfreg_ray.spec.load import load_spec
 from selfreg_ray.store.records import Epoch
 from selfreg_ray.training.job import Report
-from selfreg_ray.tuning.preparation import prepare
 from tests.support import drive
 
 CURVES = Path(__file__).with_name("curves")

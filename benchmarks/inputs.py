@@ -15,7 +15,7 @@ from benchmarks.baselines.dino import pil_views
 from benchmarks.common import show, spread, timed
 from selfreg_ray.data.draws import Draws
 from selfreg_ray.methods.dino.views import MultiCrop
-from selfreg_ray.tuning.cluster import WORKER_ENVIRONMENT, environment
+from selfreg_ray.runtime.cluster import WORKER_ENVIRONMENT, environment
 from tests.support import CPU, drive, tiny
 
 AREA = (0.05, 0.4)

@@ -9,9 +9,9 @@ import psutil
 import selfreg_ray
 from benchmarks.baselines import documented
 from benchmarks.common import module, show, spread, timed
+from selfreg_ray.planning.preparation import prepare
+from selfreg_ray.runtime.cluster import connected
 from selfreg_ray.spec.load import load_spec
-from selfreg_ray.tuning.cluster import connected
-from selfreg_ray.tuning.preparation import prepare
 from tests.servers import S3
 from tests.support import CNN, tiny
 

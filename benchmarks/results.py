@@ -8,8 +8,8 @@ from scipy import stats
 
 import selfreg_ray
 from benchmarks.common import show
-from selfreg_ray.results import events
 from selfreg_ray.spec.load import load_spec
+from selfreg_ray.views import events
 
 _AUGMENTATION = ("backbone", "backbone_args", "flip", "rotate", "shift", "zoom", "invert", "tint")
 

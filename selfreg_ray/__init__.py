@@ -11,14 +11,14 @@ from selfreg_ray.errors import InputError, SearchError
 __version__ = "0.1.0"
 
 _HOMES = {
-    "search": "tuning.driver:search",
-    "resume": "tuning.driver:resume",
-    "train": "tuning.driver:train",
-    "trainer": "tuning.single:trainer",
-    "check": "tuning.forecast:check",
-    "submit": "tuning.submission:submit",
-    "open_run": "results.run:Run",
-    "load_model": "results.exported:load_model",
+    "search": "api.searching:search",
+    "resume": "api.searching:resume",
+    "train": "api.searching:train",
+    "trainer": "api.single:trainer",
+    "check": "api.forecast:check",
+    "submit": "runtime.submission:submit",
+    "open_run": "api.run:Run",
+    "load_model": "exports.exported:load_model",
 }
 __all__ = [
     "InputError",
@@ -34,12 +34,12 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from selfreg_ray.results.exported import load_model
-    from selfreg_ray.results.run import Run as open_run
-    from selfreg_ray.tuning.driver import resume, search, train
-    from selfreg_ray.tuning.forecast import check
-    from selfreg_ray.tuning.single import trainer
-    from selfreg_ray.tuning.submission import submit
+    from selfreg_ray.api.forecast import check
+    from selfreg_ray.api.run import Run as open_run
+    from selfreg_ray.api.searching import resume, search, train
+    from selfreg_ray.api.single import trainer
+    from selfreg_ray.exports.exported import load_model
+    from selfreg_ray.runtime.submission import submit
 
 
 def __getattr__(name: str) -> Any:

@@ -47,7 +47,7 @@ def _print_json(value: Any) -> None:
 
 
 def _print_result(run: Any) -> None:
-    from selfreg_ray.results import text
+    from selfreg_ray.views import text
 
     text.print_status(run)
     text.print_next_steps(run)
@@ -134,7 +134,7 @@ def submit(
     """Start a search as a Ray Job, which outlives this machine. Prints the job's id."""
     if [spec, resume, follow, stop].count(None) != 3:
         raise InputError("give one of SPEC, --resume RUN, --follow JOB and --stop JOB")
-    from selfreg_ray.tuning import submission
+    from selfreg_ray.runtime import submission
 
     how: dict[str, Any] = {"address": address, "trials": trials, "detach": detach}
     if spec:
@@ -190,8 +190,8 @@ def status(
     every: Annotated[bool, _option("List every trial.", "--all")] = False,
 ) -> None:
     """Show a run's leaderboard and verdict, also during the search."""
-    from selfreg_ray.results.text import print_status
     from selfreg_ray.spreadsheet import to_csv
+    from selfreg_ray.views.text import print_status
 
     opened = selfreg_ray.open_run(run)
     if as_json:
@@ -210,7 +210,7 @@ def board(
     port: Annotated[int | None, _option("Default: 6006, or the next that is free.")] = None,
 ) -> None:
     """Open TensorBoard on one run or several, on localhost."""
-    from selfreg_ray.results.board import serve
+    from selfreg_ray.views.board import serve
 
     serve(runs, port)
 

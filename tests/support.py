@@ -13,16 +13,16 @@ from PIL import Image
 
 import selfreg_ray
 from selfreg_ray.methods.workers import Workers
-from selfreg_ray.results import events
+from selfreg_ray.planning.capacity import Capacity, Nodes
+from selfreg_ray.planning.ledger import Ledger, store
+from selfreg_ray.planning.plan import Plan
+from selfreg_ray.planning.preparation import prepare
 from selfreg_ray.spec.load import load_spec
 from selfreg_ray.store.lease import Lease
 from selfreg_ray.store.run import RunFolder
 from selfreg_ray.training.setup import local_device
 from selfreg_ray.training.work import work
-from selfreg_ray.tuning.capacity import Capacity, Nodes
-from selfreg_ray.tuning.ledger import Ledger, store
-from selfreg_ray.tuning.plan import Plan
-from selfreg_ray.tuning.preparation import prepare
+from selfreg_ray.views import events
 
 CPU = torch.device("cpu")
 PROJECT = Path(__file__).parents[1]

@@ -107,8 +107,9 @@ def test_an_autoscalers_nodes_count_before_they_run(monkeypatch):
     import ray
     from ray.core.generated.autoscaler_pb2 import ClusterConfig
 
+    from selfreg_ray.planning.capacity import Capacity
+    from selfreg_ray.runtime.nodes import cluster_nodes
     from selfreg_ray.spec.schema import Resources
-    from selfreg_ray.tuning.capacity import Capacity, cluster_nodes
 
     config = ClusterConfig()
     config.node_group_configs.add(resources={"CPU": 8, "GPU": 1}, max_count=4)

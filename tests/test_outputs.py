@@ -13,8 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import selfreg_ray
 from selfreg_ray import InputError, SearchError, cli
-from selfreg_ray.results import graphs
-from selfreg_ray.results.board import Mirror
+from selfreg_ray.exports import graphs
+from selfreg_ray.views.board import Mirror
 from tests.support import Killed, class_folders, drive, picture, saved, scripted, tiny
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "../x"]

@@ -240,7 +240,7 @@ def test_trials_that_stop_early_leave_nothing_behind():
 
     import ray
 
-    from selfreg_ray.tuning.cluster import connected
+    from selfreg_ray.runtime.cluster import connected
 
     def busy():
         titles = (

@@ -11,15 +11,15 @@ import pytest
 
 import selfreg_ray
 from selfreg_ray import InputError, SearchError
+from selfreg_ray.planning import inheritance
+from selfreg_ray.planning.capacity import Capacity, Nodes
+from selfreg_ray.planning.preparation import prepare
 from selfreg_ray.results import verdict
 from selfreg_ray.spec.load import load_spec
 from selfreg_ray.spec.schema import Resources
 from selfreg_ray.store.records import Comparison, Contender, Objective
 from selfreg_ray.training.job import Report
 from selfreg_ray.training.work import work
-from selfreg_ray.tuning import inheritance
-from selfreg_ray.tuning.capacity import Capacity, Nodes
-from selfreg_ray.tuning.preparation import prepare
 from tests.support import Killed, class_folders, drive, scripted, tiny
 
 X = {"low": 0, "high": 1}

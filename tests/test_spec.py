@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from selfreg_ray import InputError
 from selfreg_ray.methods.json_schema import json_schema
 from selfreg_ray.methods.registry import load_method
+from selfreg_ray.planning.preparation import prepare
 from selfreg_ray.results.study import suggest
 from selfreg_ray.spec.constraints import Constraint
 from selfreg_ray.spec.load import load_spec, parse_overrides, parse_yaml, shipped_specs
 from selfreg_ray.spec.ranges import Range, canonical
 from selfreg_ray.spec.settings import Settings, setting
 from selfreg_ray.spec.space import Space
-from selfreg_ray.tuning.preparation import prepare
 
 CLEAN = """method: source_only
 data:

@@ -12,9 +12,9 @@ import sys
 from importlib import import_module
 
 from selfreg_ray import open_run
+from selfreg_ray.planning.preparation import prepare
+from selfreg_ray.runtime.cluster import connected
 from selfreg_ray.spec.load import load_spec
-from selfreg_ray.tuning.cluster import connected
-from selfreg_ray.tuning.preparation import prepare
 
 
 class Training:

@@ -1,1 +1,1 @@
-"""From records to answers: ranking, TensorBoard, the report, exports and prediction."""
+"""A run as read from its records: ranking, the verdict and the audit."""

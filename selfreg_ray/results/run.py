@@ -1,7 +1,6 @@
-"""A stored run, as users read it. Opening one loads neither Ray nor torch."""
+"""A stored run's records, and what follows from them."""
 
 import os
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from selfreg_ray.errors import InputError, SearchError
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
     import pandas
 
 
-class Run:
+class StoredRun:
     """A snapshot: open the run again to see a search's later progress."""
 
     def __init__(self, url: str | os.PathLike[str]) -> None:
@@ -119,25 +118,6 @@ class Run:
             status[f"{kind}_runs"] = [_as_json(r) | {"group": r.group} for r in found]
         extras = {"confirmation", "test", "audit", "notes", "ended", "error", "seconds"}
         return status | manifest.model_dump(include=extras)
-
-    def export(
-        self,
-        to: str | os.PathLike[str],
-        trial: str | None = None,
-        formats: Sequence[str] = ("safetensors",),
-        method: str | None = None,
-        backbone: str | None = None,
-    ) -> str:
-        """Writes a trial's best model to a new folder, and returns that folder's path or URL."""
-        from selfreg_ray.results.export import export
-
-        return export(self, to, trial, formats, method, backbone)
-
-    def report(self, to: str | os.PathLike[str] = "report.html") -> str:
-        """Writes one self-contained HTML page, and returns its path or URL."""
-        from selfreg_ray.results.report import write_report
-
-        return write_report(self, to)
 
 
 def _as_json(record: Record) -> dict[str, Any]:

@@ -12,11 +12,11 @@ from PIL import Image
 import selfreg_ray
 from selfreg_ray.methods.registry import METHODS
 from selfreg_ray.methods.template import template
-from selfreg_ray.results import events
 from selfreg_ray.spec.load import parse_yaml
 from selfreg_ray.spec.space import Space
 from selfreg_ray.training.checkpoint import restore_model
 from selfreg_ray.training.work import work
+from selfreg_ray.views import events
 from tests.support import CPU, Killed, built, drive, picture, same, tiny, weights
 
 pytestmark = pytest.mark.parametrize("method", METHODS)

@@ -124,8 +124,8 @@ def test_timm_loads_the_export(network):
 
 
 def test_without_labels_the_objective_is_rankme():
+    from selfreg_ray.planning.preparation import prepare
     from selfreg_ray.spec.load import load_spec
-    from selfreg_ray.tuning.preparation import prepare
 
     spec = tiny("dino", data={"source": "generated://pictures", "test": None})
     assert prepare(load_spec(spec), "spec").objectives[0].name == "rankme"

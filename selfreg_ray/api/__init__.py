@@ -1,0 +1,1 @@
+"""What a user calls: search, resume, train, check and a run with its exports and report."""

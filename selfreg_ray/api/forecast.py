@@ -1,0 +1,169 @@
+"""`selfreg check`: what a search will cost on this machine, before any of it is spent."""
+
+import math
+import random
+import statistics
+import tempfile
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+
+from selfreg_ray.api.progress import clock
+from selfreg_ray.api.timing import Timing, time_training
+from selfreg_ray.errors import InputError
+from selfreg_ray.planning.capacity import Capacity, Nodes
+from selfreg_ray.planning.phases import confirmation_size
+from selfreg_ray.planning.preparation import PreparedSearch, prepare
+from selfreg_ray.results.study import rungs
+from selfreg_ray.runtime.cluster import local_cpus
+from selfreg_ray.spec.load import SpecLike, load_spec, spec_label
+from selfreg_ray.spec.ranges import canonical
+from selfreg_ray.spec.space import Params
+from selfreg_ray.store.records import Record
+from selfreg_ray.store.run import RunFolder
+
+TIMED_CONFIGURATIONS = 3
+DRAWN_CONFIGURATIONS = 100
+# Estimates of the share of trials that pass a rung of ASHA, the start of Ray
+# and of its actors, and the start of a TorchTrainer.
+PASSING = 0.5
+START_SECONDS = 11
+TRAINER_SECONDS = 10
+
+
+class Forecast(BaseModel):
+    images: dict[str, int]
+    trials: int
+    stages: int
+    confirmations: int
+    device: str
+    parallel: int
+    trial_seconds: float
+    # The whole search on this machine: as expected, and if no trial is stopped early.
+    seconds: float
+    most_seconds: float
+    memory_bytes: int
+    gpu_share: float
+    storage_bytes: int
+    cache_bytes: int
+    notes: list[str]
+
+    def __str__(self) -> str:
+        def size(count: int) -> str:
+            return f"{count / 2**30:.1f} GiB" if count > 2**30 else f"{count / 2**20:.1f} MiB"
+
+        card = f", and {self.gpu_share:.0%} of a card" * bool(self.gpu_share)
+        lines = [
+            "The spec and its data are valid.",
+            "Images:   " + ", ".join(f"{count:,} {role}" for role, count in self.images.items()),
+            f"Work:     trials {self.trials}, shared stages {self.stages}, "
+            f"confirmation runs {self.confirmations}",
+            f"A trial:  {clock(self.trial_seconds)} on {self.device}, {self.parallel} at once",
+            f"Time:     about {clock(self.seconds)}, "
+            f"or {clock(self.most_seconds)} if no trial is stopped early",
+            f"Memory:   {size(self.memory_bytes)} a worker{card}",
+            f"Storage:  up to {size(self.storage_bytes)}, "
+            f"and {size(self.cache_bytes)} of decoded images on each node",
+        ]
+        return "\n".join([*lines, *self.notes])
+
+
+def check(spec: SpecLike, *, overrides: Mapping[str, Any] | None = None) -> Forecast:
+    """Raises `InputError` for all that `search` would. Starts no Ray, and writes no run."""
+    search = prepare(load_spec(spec, overrides), spec_label(spec))
+    budget, resources, notes = search.spec.search, search.spec.resources, list(search.notes)
+    cards = torch.cuda.device_count() if resources.gpus else 0
+    drawn = [_records(search, params) for params in _configurations(search)]
+    trials = len(drawn) if len(drawn) < DRAWN_CONFIGURATIONS else budget.trials
+    stages = {stage.id: stage for records in drawn for stage in records[:-1]}
+    timed, baseline = _time(search, drawn[:TIMED_CONFIGURATIONS], min(cards, 1))
+    own = [timed[records[-1].id] for records in drawn[:TIMED_CONFIGURATIONS]]
+    try:
+        capacity = Capacity(resources, [Nodes(local_cpus(), cards, 1)])
+        measured = drawn[0][-1].model_copy(update={"gpu_memory": max(t.gpu_share for t in own)})
+        capacity.measure(measured)
+        slots = min(capacity.slots(capacity.share(measured)), budget.parallel or trials, trials)
+    except InputError:
+        slots = 1
+        notes.append("A trial does not fit on this machine, so the times are for one at a time.")
+
+    start = min(timing.setup for timing in own) + TRAINER_SECONDS * resources.on_train
+    full = statistics.fmean(timing.later for timing in own)
+    unshared = statistics.fmean(timing.first for timing in own) - full
+    a_stage = max((timed[name].first + start for name in stages if name in timed), default=0)
+    repeats = confirmation_size(search)
+    repeated = [baseline or own[0]] * min(repeats, budget.confirm_seeds)
+    confirming = sum(start + timing.later for timing in repeated)
+    confirming += (repeats - len(repeated)) * (start + full) + len(repeated) * unshared
+    fixed = START_SECONDS + math.ceil(len(stages) / slots) * a_stage + confirming / slots
+
+    def total(share: float) -> float:
+        work = trials * start + full * (1 + (trials - 1) * share) + unshared * max(len(stages), 1)
+        # The last trial leaves the other slots idle for half of its length, on average.
+        seconds = fixed + max(work / slots + full * share * (slots > 1) / 2, full)
+        return min(seconds, max(budget.time or math.inf, fixed))
+
+    kept = min(trials, budget.keep + slots + budget.audit * ("test" in search.fingerprints))
+    return Forecast(
+        images={role: found.count for role, found in search.fingerprints.items()},
+        trials=trials,
+        stages=len(stages),
+        confirmations=repeats,
+        device=torch.cuda.get_device_name() if cards else f"{resources.cpus} CPU",
+        parallel=slots,
+        trial_seconds=start + full + unshared,
+        seconds=total(_share_run(search)),
+        most_seconds=total(1),
+        memory_bytes=max(timing.memory_bytes for timing in timed.values()),
+        gpu_share=max(timing.gpu_share for timing in timed.values()),
+        storage_bytes=(kept + repeats) * max(timing.weights_bytes for timing in own)
+        + 2 * slots * max(timing.checkpoint_bytes for timing in own)
+        + len(stages) * max((timed[s].weights_bytes for s in stages if s in timed), default=0),
+        cache_bytes=sum(images.pixels.nbytes for images in search.data.values()),
+        notes=notes,
+    )
+
+
+def _configurations(search: PreparedSearch) -> list[Params]:
+    """The first trial's, and a sample of those that may follow."""
+    found, rng = {canonical(search.first): search.first}, random.Random(0)
+    while len(found) < min(search.spec.search.trials, DRAWN_CONFIGURATIONS):
+        if (params := search.space.unseen(set(found), rng)) is None:
+            break
+        found[canonical(params)] = params
+    return list(found.values())
+
+
+def _records(search: PreparedSearch, params: Params) -> list[Record]:
+    name = f"trial-{abs(hash(canonical(params)))}"
+    return search.records(search.space.settings(params), id=name, kind="trial")
+
+
+def _time(
+    search: PreparedSearch, trials: list[list[Record]], gpus: float
+) -> tuple[dict[str, Timing], Timing | None]:
+    """Each of the records by its id, and the baseline if the search will train one."""
+    if confirmation_size(search) and (other := search.method.baseline(search.reference)):
+        trials = [*trials, search.records(other.settings, other.method, id="base", kind="baseline")]
+    threads = torch.get_num_threads()
+    records = {record.id: record for records in trials for record in records}
+    try:
+        with tempfile.TemporaryDirectory(prefix="selfreg-check-") as folder:
+            timed = {
+                name: time_training(search, record, RunFolder(folder), gpus)
+                for name, record in records.items()
+            }
+    finally:
+        torch.set_num_threads(threads)
+    return timed, timed.get("base")
+
+
+def _share_run(search: PreparedSearch) -> float:
+    """The share of its epochs that a trial other than the first is expected to run."""
+    if not search.spec.search.prune or len(search.objectives) > 1:
+        return 1
+    epochs, grace = search.reference.epochs, search.method.grace(search.reference)
+    stops = [grace + rung for rung in rungs(epochs - grace)]
+    return sum(PASSING ** sum(epoch >= stop for stop in stops) for epoch in range(epochs)) / epochs

@@ -1,0 +1,86 @@
+"""Shows a search on stderr: a live table on a terminal, and a line for each result otherwise."""
+
+import datetime
+import sys
+import time
+from typing import TYPE_CHECKING, Self
+
+from rich.console import Group
+from rich.live import Live
+from rich.text import Text
+
+from selfreg_ray.results import tables
+from selfreg_ray.store.records import Record
+from selfreg_ray.views.text import console, render
+
+if TYPE_CHECKING:
+    from selfreg_ray.planning.plan import Plan
+
+_REDRAW_SECONDS = 0.25
+_QUIET_SECONDS = 60
+
+
+def clock(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))
+
+
+class Progress:
+    plan: "Plan"
+
+    def __init__(self, quiet: bool) -> None:
+        self._console = console(sys.stderr)
+        self._console.quiet = quiet
+        self._live = Live(
+            console=self._console, auto_refresh=False, transient=True, redirect_stdout=False
+        )
+        self._shown = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def say(self, line: str) -> None:
+        self._console.print(line, soft_wrap=True)
+
+    def changed(self, record: Record) -> None:
+        waited = time.monotonic() - self._shown
+        if self._console.is_terminal:
+            if waited < _REDRAW_SECONDS and record.history and not record.finished:
+                return
+            self._live.update(self._view(), refresh=True)
+        elif record.finished or waited > _QUIET_SECONDS:
+            self.say(f"[{self._position()}] {_describe(record)}")
+        else:
+            return
+        self._shown = time.monotonic()
+
+    def _view(self) -> Group:
+        plan = self.plan
+        others = [r for r in plan.open.values() if r.kind != "trial" and r.id in plan.active]
+        board = tables.leaderboard(plan.manifest, plan.ledger.trials, most=8)
+        return Group(render(board), *(Text(_describe(r)) for r in others), Text(self._position()))
+
+    def _position(self) -> str:
+        plan = self.plan
+        if plan.manifest.phase == "search":
+            finished = len(plan.ledger.trials) - sum(r.kind == "trial" for r in plan.open.values())
+            text = f"{finished} of {plan.manifest.spec.search.trials} trials"
+        else:
+            text = f"confirming, {len(plan.open)} to go"
+        left = plan.budget.estimate(plan.open.values(), plan.slots)
+        text += f", {clock(plan.ledger.elapsed)} spent"
+        return text if left is None else f"{text}, about {clock(left)} left"
+
+
+def _describe(record: Record) -> str:
+    text = (
+        f"{record.kind} {record.id} {record.state}, epoch {record.epochs}/{record.planned_epochs}"
+    )
+    if record.usable:
+        text += f", {record.objectives[0].name} {tables.score(record.score)}"
+    # A failure's reason is shown once, at the end, however many trials share it.
+    return text + (f": {record.reason}" if record.state in ("diverged", "rejected") else "")

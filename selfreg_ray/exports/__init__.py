@@ -1,0 +1,1 @@
+"""Writing a model, loading it and using it."""

@@ -1,0 +1,1 @@
+"""Ray Tune, Ray Train and clusters. Only this package imports Ray."""

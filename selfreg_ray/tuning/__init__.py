@@ -1,1 +1,0 @@
-"""Ray Tune, Optuna and Ray Train. Only this package imports Ray."""

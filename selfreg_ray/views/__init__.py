@@ -1,0 +1,1 @@
+"""What a user looks at: the status, TensorBoard and the report."""
