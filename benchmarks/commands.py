@@ -65,7 +65,7 @@ def _specs(method):
 
 
 def every_call(repeats):
-    with connected(None, "source_only", io.StringIO()):
+    with connected(None, None, io.StringIO()):
         for method in METHODS:
             (small, large), labelled = _specs(method), _LABELLED.get(method, _WEBCAM)
             test = (small["data"].get("test") or {}).get("path")

@@ -15,7 +15,7 @@ from selfreg_ray.methods.registry import load_method
 from selfreg_ray.planning.preparation import prepare
 from selfreg_ray.spec.load import load_spec
 from selfreg_ray.store.records import Epoch
-from selfreg_ray.training.job import Report
+from selfreg_ray.training.reports import Trained
 from tests.support import drive
 
 CURVES = Path(__file__).with_name("curves")
@@ -184,17 +184,17 @@ def product(table, seed):
     def worker(job, workers, stop):
         record = job.record
         if record.kind == "stage":
-            yield Report(state="complete")
+            yield Trained(state="complete")
         objective, curve = record.objectives[0], table.curve(record.params)
         for number in range(record.epochs, len(curve)):
             table.spend(curve[number])
             metrics = {objective.name: curve[number] * (1 if objective.mode == "max" else -1)}
             best = curve[number] >= max(curve[: number + 1])
             epoch = Epoch(number=number, metrics=metrics, is_best=best, time=0)
-            yield Report(
+            yield Trained(
                 number + 1, epoch=epoch, state="complete" if number == EPOCHS - 1 else None
             )
-        yield Report(state="diverged")
+        yield Trained(state="diverged")
 
     fields = load_method(table.name).settings_type.model_fields
     papers = {key: fields[key].default for key in table.defaults}

@@ -39,7 +39,7 @@ def tiny_trials(repeats):
     spent = {name: [] for name in sides}
     for _ in range(repeats):
         for name, search in sides.items():
-            with connected(None, "source_only", io.StringIO()):
+            with connected(None, None, io.StringIO()):
                 time.sleep(3)  # Ray's own start is left out on both sides.
                 before = _machine_seconds()
                 search()
@@ -61,7 +61,7 @@ def warm_trial(repeats):
 def many_trials(repeats):
     driver = {}
     for count in (200, 2000):
-        with connected(None, "source_only", io.StringIO()):
+        with connected(None, None, io.StringIO()):
             selfreg_ray.search(_spec(1), quiet=True)
             before = time.process_time()
             seconds, run = timed(selfreg_ray.search, _spec(count), quiet=True)

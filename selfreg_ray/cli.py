@@ -1,7 +1,6 @@
 """The `selfreg` command: thin wrappers over the Python API, which each imports when it runs."""
 
 import json
-import signal
 import sys
 from typing import Annotated, Any
 
@@ -9,6 +8,7 @@ import typer
 
 import selfreg_ray
 from selfreg_ray.errors import InputError, SearchError
+from selfreg_ray.interrupts import ending_promptly
 
 app = typer.Typer(
     help="Search hyperparameters for vision models that must work on images unlike their "
@@ -32,6 +32,11 @@ Trials = Annotated[int | None, _option("Trials in all.")]
 Set = Annotated[list[str] | None, _option("Override the spec.", "--set", metavar="KEY=VALUE")]
 Address = Annotated[str | None, _option("Join a Ray cluster: auto or HOST:PORT.")]
 OwnMethod = Annotated[str | None, _option("Your own method, if used: FILE.py:Class.")]
+OwnBackbone = Annotated[str | None, _option("Your own backbone, if used: FILE.py:Class.")]
+AcceptChanges = Annotated[
+    bool, _option("Go on although your code or weights have changed.", "--accept-changes")
+]
+AcceptLoss = Annotated[bool, _option("Train again what lost files held.", "--accept-loss")]
 TrialId = Annotated[str | None, _option("A trial's id. Default: the winner.")]
 Json = Annotated[bool, _option("Print JSON.", "--json")]
 
@@ -93,9 +98,23 @@ def shipped() -> None:
 
 
 @app.command()
-def check(spec: Spec, set_: Set = None, as_json: Json = False) -> None:
+def check(
+    spec: Spec,
+    set_: Set = None,
+    as_json: Json = False,
+    address: Annotated[
+        str | None, _option("Also try a cluster's nodes: auto, HOST:PORT or its dashboard's URL.")
+    ] = None,
+    storage: Storage = "runs",
+) -> None:
     """Validate a spec and its data, time a few steps, and forecast the search."""
-    forecast = selfreg_ray.check(spec, overrides=_overrides(set_))
+    where: dict[str, Any] = {"overrides": _overrides(set_), "address": address, "storage": storage}
+    if address and address.startswith(("http://", "https://")):
+        from selfreg_ray.runtime.submission import submit_check
+
+        submit_check(spec, **where)
+        return
+    forecast = selfreg_ray.check(spec, **where)
     print(forecast.model_dump_json(indent=1) if as_json else forecast)
 
 
@@ -128,6 +147,9 @@ def submit(
     detach: Annotated[bool, _option("Return once the job is sent.", "--detach")] = False,
     resume: Annotated[str | None, _option("Go on with this run instead.", metavar="RUN")] = None,
     method: OwnMethod = None,
+    backbone: OwnBackbone = None,
+    accept_changes: AcceptChanges = False,
+    accept_loss: AcceptLoss = False,
     follow: Annotated[str | None, _option("Show this job's log instead.", metavar="JOB")] = None,
     stop: Annotated[str | None, _option("Stop this job instead.", metavar="JOB")] = None,
 ) -> None:
@@ -142,7 +164,9 @@ def submit(
             submission.submit(spec, storage=storage, name=name, overrides=_overrides(set_), **how)
         )
     elif resume:
-        print(submission.submit_resume(resume, method=method, overrides=_overrides(set_), **how))
+        how |= {"accept_changes": accept_changes, "accept_loss": accept_loss}
+        how |= {"method": method, "backbone": backbone}
+        print(submission.submit_resume(resume, overrides=_overrides(set_), **how))
     elif follow:
         submission.follow(follow, address=address)
     elif stop:
@@ -155,13 +179,15 @@ def resume(
     trials: Trials = None,
     set_: Set = None,
     method: OwnMethod = None,
+    backbone: OwnBackbone = None,
+    accept_changes: AcceptChanges = False,
+    accept_loss: AcceptLoss = False,
     address: Address = None,
 ) -> None:
     """Continue an interrupted search, or extend a finished one."""
-    overrides = _overrides(set_)
-    _print_result(
-        selfreg_ray.resume(run, trials=trials, overrides=overrides, method=method, address=address)
-    )
+    how: dict[str, Any] = {"method": method, "backbone": backbone, "address": address}
+    how |= {"accept_changes": accept_changes, "accept_loss": accept_loss}
+    _print_result(selfreg_ray.resume(run, trials=trials, overrides=_overrides(set_), **how))
 
 
 @app.command()
@@ -198,7 +224,7 @@ def status(
         _print_json(opened.status())
     elif as_csv:
         print(to_csv(opened.rows()), end="")
-        for note in opened.manifest.notes:
+        for note in [*opened.warnings(), *opened.manifest.notes]:
             print(note, file=sys.stderr)
     else:
         print_status(opened, None if every else 15)
@@ -228,11 +254,12 @@ def export(
     trial: TrialId = None,
     formats: Annotated[str, _option("Of safetensors,onnx,pt2.", "--format")] = "safetensors",
     method: OwnMethod = None,
+    backbone: OwnBackbone = None,
 ) -> None:
     """Write the best checkpoint as a model that stands alone."""
     opened = selfreg_ray.open_run(run)
-    print(opened.export(to, trial, [name.strip() for name in formats.split(",")], method))
-    for note in opened.manifest.notes:
+    print(opened.export(to, trial, [name.strip() for name in formats.split(",")], method, backbone))
+    for note in [*opened.warnings(), *opened.manifest.notes]:
         print(note, file=sys.stderr)
 
 
@@ -245,11 +272,14 @@ def predict(
     style: Annotated[str | None, _option("The style picture, for adain.")] = None,
     reverse: Annotated[bool, _option("From target to source, for cyclegan.", "--reverse")] = False,
     method: OwnMethod = None,
+    backbone: OwnBackbone = None,
 ) -> None:
     """Apply an exported model. Prints CSV."""
     from selfreg_ray.spreadsheet import to_csv
 
-    rows = selfreg_ray.load_model(model, method).predict(images, to, style, reverse)
+    rows = selfreg_ray.load_model(model, method, backbone=backbone).predict(
+        images, to, style, reverse
+    )
     if as_json:
         _print_json(rows)
     else:
@@ -264,9 +294,12 @@ def evaluate(
     reference: Annotated[str | None, _option("Labelled training set, for dino.")] = None,
     masks: Annotated[str | None, _option("Folder of masks, for cyclegan.")] = None,
     method: OwnMethod = None,
+    backbone: OwnBackbone = None,
 ) -> None:
     """Score an exported model."""
-    scores = selfreg_ray.load_model(model, method).evaluate(data, reference, masks)
+    scores = selfreg_ray.load_model(model, method, backbone=backbone).evaluate(
+        data, reference, masks
+    )
     if as_json:
         _print_json(scores)
     else:
@@ -283,9 +316,9 @@ def clear_cache() -> None:
 
 def main() -> None:
     """Exits with 2 if the user's input is wrong, and 1 for any other failure."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        app(prog_name="selfreg")
+        with ending_promptly():
+            app(prog_name="selfreg")
     except SystemExit as stop:
         sys.exit(1 if stop.code == 130 else stop.code)  # Typer's own status for Ctrl-C.
     except (InputError, SearchError, OSError) as error:

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Notice:
-    """`topic` stays the same for as long as one wait lasts, while `detail` may change."""
+    """`topic` stays the same for as long as one wait lasts, while `detail` may change.
+
+    It starts with "waiting" if no work is being done meanwhile.
+    """
 
     topic: str
     detail: str = ""
@@ -22,6 +25,11 @@ def notify(topic: str, detail: str = "", divisible: bool = False) -> None:
     """The listener may raise, to stop the work."""
     for listener in _listeners[-1:]:
         listener(Notice(topic, detail, divisible))
+
+
+def pulse() -> None:
+    """Says only that the work is getting on."""
+    notify("")
 
 
 @contextlib.contextmanager

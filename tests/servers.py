@@ -142,7 +142,10 @@ class Cluster(contextlib.ExitStack):
         super().__enter__()
         self.home = tempfile.mkdtemp(prefix="ray-", dir="/tmp")
         self.callback(shutil.rmtree, self.home, ignore_errors=True)
-        environment = guarded_environment(self.home) | {"RAY_TMPDIR": self.home}
+        environment = guarded_environment(self.home) | {
+            "RAY_TMPDIR": self.home,
+            "SELFREG_PRETEND_GPUS": "1",
+        }
         self.token = environment["RAY_AUTH_TOKEN"]
         self.client = {name: environment[name] for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN")}
         port = free_port()

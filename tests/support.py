@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from PIL import Image
 
 import selfreg_ray
 from selfreg_ray.methods.workers import Workers
-from selfreg_ray.planning.capacity import Capacity, Nodes
+from selfreg_ray.planning.capacity import Capacity, Node
 from selfreg_ray.planning.ledger import Ledger, store
 from selfreg_ray.planning.plan import Plan
 from selfreg_ray.planning.preparation import prepare
@@ -128,11 +129,16 @@ def drive(spec, folder="run", overrides=None, kill_if=None, worker=work):
         run.create(search.manifest(run.root.rpartition("/")[2]))
     with Lease(run, print) as lease:
         ledger = Ledger(run, lease)
+        ledger.remove_unnamed()
         events.write_experiment(run, ledger.manifest)
         resources = search.spec.resources
-        nodes = [Nodes(resources.cpus * resources.workers, torch.cuda.device_count(), 1)]
+        nodes = [Node(resources.cpus * resources.workers, torch.cuda.device_count())]
         plan = Plan(search, ledger, Capacity(resources, nodes), lambda record: None)
-        while job := plan.next_job():
+        while not plan.done:
+            if not (job := plan.next_job()):
+                plan.watch()
+                time.sleep(0 if plan.done else 0.05)
+                continue
             record = ledger.records[job.record.id]
             for report in worker(job, Workers(local_device(job.gpus)), lambda: False):
                 store(run, record, report)

@@ -101,18 +101,3 @@ def test_storage_that_other_nodes_cannot_see_is_refused(cluster):
     error = selfreg("search", saved(scripted()), *words, status=2, env=cluster.client).stderr
     assert "cannot see the storage" in error
     assert "use a bucket" in error
-
-
-def test_an_autoscalers_nodes_count_before_they_run(monkeypatch):
-    import ray
-    from ray.core.generated.autoscaler_pb2 import ClusterConfig
-
-    from selfreg_ray.planning.capacity import Capacity
-    from selfreg_ray.runtime.nodes import cluster_nodes
-    from selfreg_ray.spec.schema import Resources
-
-    config = ClusterConfig()
-    config.node_group_configs.add(resources={"CPU": 8, "GPU": 1}, max_count=4)
-    monkeypatch.setattr(ray._private.state.state, "get_cluster_config", lambda: config)
-    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": {}}])
-    assert Capacity(Resources(workers=2, gpus=1), cluster_nodes()).slots(1) == 2

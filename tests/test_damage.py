@@ -13,7 +13,11 @@ X = {"low": 0, "high": 1}
 
 
 def contents(folder="run"):
-    return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+    return {
+        file: file.read_bytes()
+        for file in Path(folder).rglob("*")
+        if file.is_file() and file.parent.name != "lease"
+    }
 
 
 @pytest.mark.parametrize("absent", ["records", "checkpoints", "records/0001.json"])

@@ -256,7 +256,7 @@ def test_trials_that_stop_early_leave_nothing_behind():
             )
         ]
 
-    with connected(None, "source_only", io.StringIO()):
+    with connected(None, None, io.StringIO()):
         free = ray.cluster_resources()["CPU"]
         alone = selfreg_ray.search(scripted({"trials": 30, "sampler": "random"}, x=X, epochs=9))
         choices = {"choices": [0.7, 0.1, 0.2]}

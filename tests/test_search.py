@@ -12,13 +12,13 @@ import pytest
 import selfreg_ray
 from selfreg_ray import InputError, SearchError
 from selfreg_ray.planning import inheritance
-from selfreg_ray.planning.capacity import Capacity, Nodes
+from selfreg_ray.planning.capacity import Capacity, Node
 from selfreg_ray.planning.preparation import prepare
 from selfreg_ray.results import verdict
 from selfreg_ray.spec.load import load_spec
 from selfreg_ray.spec.schema import Resources
 from selfreg_ray.store.records import Comparison, Contender, Objective
-from selfreg_ray.training.job import Report
+from selfreg_ray.training.reports import Scored
 from selfreg_ray.training.work import work
 from tests.support import Killed, class_folders, drive, scripted, tiny
 
@@ -179,7 +179,7 @@ def test_the_audit_says_what_the_objective_cost_and_leaves_the_winner():
     def scoring_against_the_objective(job, workers, stop):
         if job.scoring:
             metric = Objective(name="accuracy", mode="max")
-            return [Report(test={"accuracy": 1 - job.record.score}, test_metric=metric)]
+            return [Scored({"accuracy": 1 - job.record.score}, metric)]
         assert job.data.test is None
         return work(job, workers, stop)
 
@@ -230,7 +230,7 @@ def test_an_earlier_run_lends_its_best_and_its_scores_only_on_the_same_data():
 
 
 def test_trials_are_packed_by_measured_memory_and_retried_with_more():
-    capacity = Capacity(Resources(gpus="auto"), [Nodes(16, 1, 2)])
+    capacity = Capacity(Resources(gpus="auto"), [Node(16, 1)] * 2)
     record = drive(scripted()).best
     assert (capacity.share(record), capacity.slots(1)) == (1, 2)
     capacity.measure(record.model_copy(update={"gpu_memory": 0.15}))
@@ -242,7 +242,7 @@ def test_trials_are_packed_by_measured_memory_and_retried_with_more():
 
 def test_more_than_the_cluster_can_have_is_refused_with_both_numbers():
     with pytest.raises(InputError, match=r"needs 8 CPUs and 4 GPUs.* can have 32 CPUs and 2 GPUs"):
-        Capacity(Resources(workers=4, cpus=2, gpus=1), [Nodes(16, 1, 2)])
+        Capacity(Resources(workers=4, cpus=2, gpus=1), [Node(16, 1)] * 2)
 
 
 def test_check_forecasts_more_for_more_and_writes_nothing():
@@ -261,6 +261,6 @@ def test_check_forecasts_more_for_more_and_writes_nothing():
 @pytest.mark.parametrize("cards", [0, 1])
 def test_by_default_a_trial_keeps_a_whole_card_however_little_it_needs(cards):
     record = drive(scripted()).trials[0].model_copy(update={"gpu_memory": 0.01})
-    capacity = Capacity(Resources(), [Nodes(16, cards, 2)])
+    capacity = Capacity(Resources(), [Node(16, cards)] * 2)
     capacity.measure(record)
     assert capacity.share(record) == cards

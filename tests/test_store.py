@@ -45,7 +45,7 @@ def test_a_record_comes_back_as_it_was_stored(params, scores):
         created=0,
     )
     RunFolder("run").save(record)
-    assert RunFolder("run").records() == {"0000": record}
+    assert RunFolder("run").record("0000") == record
     json.loads(Path("run/records/0000.json").read_text(), parse_constant=pytest.fail)
 
 
@@ -77,7 +77,7 @@ def test_a_full_disk_leaves_the_old_file_and_is_waited_out(monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    Folder("run", patient=True).write("file", b"new")
+    Folder("run", patience=60).write("file", b"new")
     assert seen == [b"old"] * 3
     assert [(file.name, file.read_bytes()) for file in Path("run").iterdir()] == [("file", b"new")]
 
@@ -130,7 +130,7 @@ def test_a_silent_driver_elsewhere_is_replaced_and_may_write_no_more(folder, mon
 
 def test_a_later_format_is_refused():
     run = drive(scripted())
-    run.folder.save_manifest(run.manifest.model_copy(update={"format_version": 2}))
+    run.folder.save_manifest(run.manifest.model_copy(update={"format_version": 3}))
     with pytest.raises(InputError, match="upgrade selfreg_ray"):
         selfreg_ray.open_run("run")
 

@@ -64,7 +64,7 @@ def main(spec, stages, loader_workers):
         weights = {name: earlier.records[stage].weights for name, stage in record.stages.items()}
         jobs.append(search.job(record, earlier.url, weights, resources.gpus))
 
-    with connected(None, search.spec.method, io.StringIO()):
+    with connected(None, None, io.StringIO()):
         from ray import tune
         from ray.tune.schedulers import ASHAScheduler
         from ray.tune.search.optuna import OptunaSearch

@@ -1,6 +1,8 @@
 """`selfreg check`: what a search will cost on this machine, before any of it is spent."""
 
+import io
 import math
+import os
 import random
 import statistics
 import tempfile
@@ -10,17 +12,22 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 
-from selfreg_ray.api.progress import clock
+from selfreg_ray.api.progress import Progress, clock
 from selfreg_ray.api.timing import Timing, time_training
+from selfreg_ray.data.listing import some
+from selfreg_ray.data.shared import estimating
 from selfreg_ray.errors import InputError
-from selfreg_ray.planning.capacity import Capacity, Nodes
+from selfreg_ray.notices import listening
+from selfreg_ray.planning.capacity import Capacity, Node
 from selfreg_ray.planning.phases import confirmation_size
 from selfreg_ray.planning.preparation import PreparedSearch, prepare
 from selfreg_ray.results.study import rungs
-from selfreg_ray.runtime.cluster import local_cpus
+from selfreg_ray.runtime.cluster import connected, local_cpus
+from selfreg_ray.runtime.probes import NodeCheck, check_nodes
 from selfreg_ray.spec.load import SpecLike, load_spec, spec_label
 from selfreg_ray.spec.ranges import canonical
 from selfreg_ray.spec.space import Params
+from selfreg_ray.store.files import Folder
 from selfreg_ray.store.records import Record
 from selfreg_ray.store.run import RunFolder
 
@@ -49,6 +56,8 @@ class Forecast(BaseModel):
     storage_bytes: int
     cache_bytes: int
     notes: list[str]
+    # With an address, each kind of node.
+    nodes: list[NodeCheck] = []
 
     def __str__(self) -> str:
         def size(count: int) -> str:
@@ -67,12 +76,47 @@ class Forecast(BaseModel):
             f"Storage:  up to {size(self.storage_bytes)}, "
             f"and {size(self.cache_bytes)} of decoded images on each node",
         ]
+        for node in self.nodes:
+            kind = f"{node.cpus:g} CPUs and {node.gpus:g} GPUs"
+            lines.append(f"Node:     {node.host}, with {kind}, passed every check")
         return "\n".join([*lines, *self.notes])
 
 
-def check(spec: SpecLike, *, overrides: Mapping[str, Any] | None = None) -> Forecast:
-    """Raises `InputError` for all that `search` would. Starts no Ray, and writes no run."""
-    search = prepare(load_spec(spec, overrides), spec_label(spec))
+def check(
+    spec: SpecLike,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    address: str | None = None,
+    storage: str | os.PathLike[str] = "runs",
+) -> Forecast:
+    """Raises `InputError` for all that `search` would, and writes no run.
+
+    Only with an `address` does it use Ray: it then tries each kind of node of that cluster.
+    """
+    with listening(Progress(quiet=False).notice):
+        search = prepare(load_spec(spec, overrides), spec_label(spec))
+        nodes = _checked_nodes(search, address, Folder(storage)) if address else []
+        with estimating() as features:
+            forecast = _forecast(search, features)
+    forecast.nodes = nodes
+    if nodes and search.spec.resources.gpus and not any(node.gpus for node in nodes):
+        forecast.notes.append(
+            "No node with a GPU came up. To insist on one, set resources.gpus: 1."
+        )
+    return forecast
+
+
+def _checked_nodes(search: PreparedSearch, address: str, storage: Folder) -> list[NodeCheck]:
+    with connected(address, search.spec, io.StringIO()):
+        nodes = check_nodes(search, storage)
+    problems = [f"{node.host}: {problem}" for node in nodes for problem in node.problems]
+    if problems:
+        raise InputError(f"the cluster is not ready:{some(problems)}")
+    return nodes
+
+
+def _forecast(search: PreparedSearch, features: dict[str, float]) -> Forecast:
+    """Timing fills `features` with the seconds that each uncached array of features would take."""
     budget, resources, notes = search.spec.search, search.spec.resources, list(search.notes)
     cards = torch.cuda.device_count() if resources.gpus else 0
     drawn = [_records(search, params) for params in _configurations(search)]
@@ -81,7 +125,7 @@ def check(spec: SpecLike, *, overrides: Mapping[str, Any] | None = None) -> Fore
     timed, baseline = _time(search, drawn[:TIMED_CONFIGURATIONS], min(cards, 1))
     own = [timed[records[-1].id] for records in drawn[:TIMED_CONFIGURATIONS]]
     try:
-        capacity = Capacity(resources, [Nodes(local_cpus(), cards, 1)])
+        capacity = Capacity(resources, [Node(local_cpus(), cards)])
         measured = drawn[0][-1].model_copy(update={"gpu_memory": max(t.gpu_share for t in own)})
         capacity.measure(measured)
         slots = min(capacity.slots(capacity.share(measured)), budget.parallel or trials, trials)
@@ -98,6 +142,7 @@ def check(spec: SpecLike, *, overrides: Mapping[str, Any] | None = None) -> Fore
     confirming = sum(start + timing.later for timing in repeated)
     confirming += (repeats - len(repeated)) * (start + full) + len(repeated) * unshared
     fixed = START_SECONDS + math.ceil(len(stages) / slots) * a_stage + confirming / slots
+    fixed += sum(features.values()) / max(local_cpus() // resources.cpus, 1) * (not cards)
 
     def total(share: float) -> float:
         work = trials * start + full * (1 + (trials - 1) * share) + unshared * max(len(stages), 1)

@@ -3,21 +3,23 @@
 import datetime
 import sys
 import time
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
+from selfreg_ray.notices import Notice
+from selfreg_ray.planning.ledger import without_secrets
+from selfreg_ray.planning.plan import WAITING_FOR_A_WORKER, WAITING_TO_RETRY, Plan
 from selfreg_ray.results import tables
 from selfreg_ray.store.records import Record
 from selfreg_ray.views.text import console, render
 
-if TYPE_CHECKING:
-    from selfreg_ray.planning.plan import Plan
-
 _REDRAW_SECONDS = 0.25
 _QUIET_SECONDS = 60
+# A wait is named once it has lasted this long, and again at this interval.
+_WAIT_SECONDS, _REPEAT_SECONDS = 4, 30
 
 
 def clock(seconds: float) -> str:
@@ -25,7 +27,7 @@ def clock(seconds: float) -> str:
 
 
 class Progress:
-    plan: "Plan"
+    plan: Plan
 
     def __init__(self, quiet: bool) -> None:
         self._console = console(sys.stderr)
@@ -34,6 +36,8 @@ class Progress:
             console=self._console, auto_refresh=False, transient=True, redirect_stdout=False
         )
         self._shown = time.monotonic()
+        # For each topic: when it began, was last heard of, and is next to be shown.
+        self._waits: dict[str, tuple[float, float, float]] = {}
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:
@@ -45,6 +49,20 @@ class Progress:
 
     def say(self, line: str) -> None:
         self._console.print(line, soft_wrap=True)
+
+    def notice(self, notice: Notice) -> None:
+        now = time.time()
+        began, heard, due = self._waits.get(notice.topic, (0, 0, 0))
+        if now - heard > _REPEAT_SECONDS / 2:
+            # Starting a worker always takes a few seconds.
+            usual = 5 * _WAIT_SECONDS if notice.topic == WAITING_FOR_A_WORKER else _WAIT_SECONDS
+            began, due = now, now + (0 if notice.topic == WAITING_TO_RETRY else usual)
+        if notice.topic and now >= due:
+            since = time.strftime("%H:%M:%S", time.localtime(began))
+            line = f"{notice.topic[0].upper()}{notice.topic[1:]} since {since}"
+            self.say(without_secrets(f"{line}: {notice.detail}") if notice.detail else line)
+            due = now + _REPEAT_SECONDS
+        self._waits[notice.topic] = began, now, due
 
     def changed(self, record: Record) -> None:
         waited = time.monotonic() - self._shown
@@ -71,7 +89,7 @@ class Progress:
             text = f"{finished} of {plan.manifest.spec.search.trials} trials"
         else:
             text = f"confirming, {len(plan.open)} to go"
-        left = plan.budget.estimate(plan.open.values(), plan.slots)
+        left = plan.budget.estimate(plan.open.values(), max(plan.slots, 1))
         text += f", {clock(plan.ledger.elapsed)} spent"
         return text if left is None else f"{text}, about {clock(left)} left"
 

@@ -11,7 +11,7 @@ from selfreg_ray.errors import InputError
 from selfreg_ray.methods.registry import load_method
 from selfreg_ray.planning.capacity import Capacity
 from selfreg_ray.planning.inheritance import require_same_method
-from selfreg_ray.planning.preparation import prepare
+from selfreg_ray.planning.preparation import own_backbones, prepare
 from selfreg_ray.runtime.cluster import connected
 from selfreg_ray.runtime.nodes import cluster_nodes
 from selfreg_ray.spec.load import SpecLike, load_spec, spec_label
@@ -40,9 +40,11 @@ def single_spec(
         require_same_method(earlier, spec.method)
         flagged = {name: params[name] for name in space.fixed if f"params.{name}" in overrides}
         params |= earlier.trial(trial).params | flagged
+        for name in set(own_backbones(params)).difference(own_backbones(spec.params)):
+            raise InputError(f"--from: that trial's backbone, {name}, is not among the spec's")
     elif trial:
         raise InputError("--trial names a trial of the run that --from gives")
-    values = {name: field.default for name, field in settings.model_fields.items()} | params
+    values = settings.defaults(params) | params
     fields = settings.model_fields
     params = {k: v for k, v in params.items() if holds(declared(fields[k], "when"), values)}
     alone = {"search.trials": 1, "search.confirm": 0, "resources.engine": "train"}
@@ -62,12 +64,13 @@ def trainer(
     """
     prepared = prepare(single_spec(spec, overrides or {}, None, None), spec_label(spec))
     session = contextlib.ExitStack()
-    session.enter_context(connected(address, prepared.spec.method, io.StringIO()))
+    connection = session.enter_context(connected(address, prepared.spec, io.StringIO()))
     atexit.register(session.close)
     from selfreg_ray.runtime.standalone import train_jobs
     from selfreg_ray.runtime.torch_trainer import torch_trainer
 
     records = prepared.records(prepared.reference, id="0000", kind="trial")
-    gpus = Capacity(prepared.spec.resources, cluster_nodes()).share(records[-1])
+    capacity = Capacity(prepared.spec.resources, cluster_nodes(), connection.may_grow)
+    gpus = capacity.share(records[-1])
     jobs = [prepared.job(record, "", {}, gpus) for record in records]
     return torch_trainer(train_jobs, {"jobs": jobs}, jobs[-1], run_config)

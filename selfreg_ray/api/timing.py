@@ -45,6 +45,7 @@ def time_training(search: PreparedSearch, record: Record, folder: RunFolder, gpu
         return time.perf_counter() - start
 
     job = search.job(record, folder.url, record.stages, gpus)
+    Loop(job, Workers(device))  # A worker's first trial also imports, downloads and decodes.
     start = time.perf_counter()
     loop = Loop(job, Workers(device))
     setup = time.perf_counter() - start

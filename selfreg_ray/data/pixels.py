@@ -10,7 +10,7 @@ import numpy as np
 from selfreg_ray.data import decode
 from selfreg_ray.data.decode import DIGEST_BYTES, DecodeError, in_parallel, read_image, read_mask
 from selfreg_ray.data.listing import Listing, some
-from selfreg_ray.errors import InputError
+from selfreg_ray.errors import InputError, Outage
 from selfreg_ray.notices import notify
 from selfreg_ray.seeds import code_version, digest
 from selfreg_ray.store.cache import Entry
@@ -56,13 +56,15 @@ class Pixels:
         def one(row: int) -> np.ndarray:
             return self._read(self.listing, row, self.shape[1])[0]
 
-        return np.stack(list(in_parallel(self.listing, one, rows.tolist())))
+        try:
+            return np.stack(list(in_parallel(self.listing, one, rows.tolist())))
+        except DecodeError as error:  # It could be read when the set was opened.
+            raise Outage(str(error)) from None
 
     def _open(self) -> tuple[np.ndarray, np.ndarray | None]:
         """Raises `ValueError` or `OSError` if the entry is unfinished or damaged."""
-        content = (self._entry.path / "index").read_bytes()
-        index = np.frombuffer(content[4:], _INDEX)
-        if content[:4] != _checksum(index).to_bytes(4) or len(index) != self.shape[0]:
+        index = np.frombuffer(self._entry.get("index") or b"", _INDEX)
+        if len(index) != self.shape[0]:
             raise ValueError("damaged")
         # If there is room now for pixels that had none, this leaves a file that fails the check.
         if not self._entry.reserve("pixels", self.nbytes):
@@ -100,7 +102,7 @@ class Pixels:
             pixels.unlink(missing_ok=True)
         if faults:
             _fail_on(self.listing.faults + faults)
-        self._entry.put("index", _checksum(index).to_bytes(4) + index.tobytes())
+        self._entry.put("index", index.tobytes())
         return index, self._map() if kept else None
 
 

@@ -65,6 +65,11 @@ def open_images(
     return LabelledImages(name, pixels, rows, masks, numbers[rows], classes, captions)
 
 
+def usual_part(key: str) -> str:
+    """The part that a key under `data` takes from a set that has several."""
+    return {"test": "test", "validation": "val"}.get(key, "train")
+
+
 def open_roles(data: Data, roles: Mapping[str, Role]) -> dict[str, Images]:
     """Every set of `data` that has a role, with classes numbered as the source's."""
     opened: dict[str, Images] = {}
@@ -78,13 +83,12 @@ def open_roles(data: Data, roles: Mapping[str, Role]) -> dict[str, Images]:
         classes = first.classes if isinstance(first, LabelledImages) else None
         if classes is None and role.labels == "optional" and key != "source":
             role = dataclasses.replace(role, labels="never")
-        split = {"test": "test", "validation": "val"}.get(key, "train")
         try:
             if source.size and not (role.scale and source.size >= data.image_size):
                 raise InputError(
                     f"data.{key}.size: applies to styles and contents, from image_size upward"
                 )
-            opened[key] = open_images(f"data.{key}", source, role, size, split, classes)
+            opened[key] = open_images(f"data.{key}", source, role, size, usual_part(key), classes)
         except InputError as error:
             faults.append(str(error))
     if faults:
@@ -107,8 +111,13 @@ def fingerprint(images: Images) -> Fingerprint:
     )
 
 
-def changes(before: Mapping[str, Fingerprint], now: Mapping[str, Fingerprint]) -> list[str]:
-    """How the opened sets differ from what the run began with."""
+def changes(
+    before: Mapping[str, Fingerprint], now: Mapping[str, Fingerprint], strictly: bool = True
+) -> list[str]:
+    """How the opened sets differ from what the run began with.
+
+    Unless `strictly`, a set may be opened without its labels, as a stage of another method may.
+    """
     found = []
     for key, new in now.items():
         old = before.get(key)
@@ -118,7 +127,7 @@ def changes(before: Mapping[str, Fingerprint], now: Mapping[str, Fingerprint]) -
             found.append(f"data.{key} had {old.count:,} images and now has {new.count:,}")
         elif old.images != new.images:
             found.append(f"the content of images in data.{key} has changed")
-        elif old != new:
+        elif old != new and (new.annotations or strictly):
             found.append(f"the labels, captions or masks of data.{key} have changed")
     return found
 

@@ -8,7 +8,6 @@ import os
 import random
 import time
 import weakref
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,8 +18,8 @@ from torch import Tensor
 from selfreg_ray.data.pixels import write_at
 from selfreg_ray.errors import InputError
 from selfreg_ray.notices import notify
-from selfreg_ray.store.cache import Entry, cache_folder, cache_limit
-from selfreg_ray.store.files import Folder
+from selfreg_ray.store import exchange
+from selfreg_ray.store.cache import Entry, cache_folder, cache_limit, checksum
 
 _CHECK_BYTES = 4
 _LEAST_SHARD, _MOST_SHARDS = 16, 1024
@@ -30,17 +29,12 @@ _MOST_BATCH_BYTES = 2**32
 _BATCH_BYTES_AT_ONCE = 2**26
 
 _open: dict[tuple[object, str], tuple[Entry, np.ndarray]] = {}
-_exchange: list[Folder] = []
 _estimates: list[dict[str, float]] = []
+_stand_ins: dict[str, np.ndarray] = {}
 
 
 class NoRoom(InputError):
     """The cache cannot hold an array."""
-
-
-def exchange_through(folder: Folder | None) -> None:
-    """From now on this process passes shards to other nodes, and takes theirs, in `folder`."""
-    _exchange[:] = [folder] if folder else []
 
 
 @contextlib.contextmanager
@@ -51,6 +45,7 @@ def estimating() -> Iterator[dict[str, float]]:
         yield _estimates[-1]
     finally:
         _estimates.pop()
+        _stand_ins.clear()
 
 
 def shared_array(
@@ -64,7 +59,9 @@ def shared_array(
     if place not in _open:
         shards = _Shards(key, shape, compute, topic)
         if _estimates and shards.missing:
-            return shards.stand_in(_estimates[-1])
+            if key not in _stand_ins:
+                _stand_ins[key] = shards.stand_in(_estimates[-1])
+            return _stand_ins[key]
         _open[place] = shards.entry, shards.fill()
         for old in list(_open)[:-_OPEN_ARRAYS]:
             del _open[old]
@@ -116,11 +113,13 @@ class _Shards:
         try:
             if not self._is_whole(shard):
                 self._announce()
-                content = self._fetched(shard) or self._published(shard)
+                if not (content := exchange.fetch(self._key, shard)):
+                    content = self._computed(shard).tobytes()
+                    exchange.publish(self._key, shard, content)
                 start = shard * self._rows * self._row_bytes
                 if not write_at(self._data, content, start):
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.entry.path))
-                os.pwrite(self._checks, _checksum(content), place[1])
+                os.pwrite(self._checks, checksum(content), place[1])
         finally:
             fcntl.lockf(self._checks, fcntl.LOCK_UN, *place)
         return True
@@ -133,25 +132,11 @@ class _Shards:
     def _is_whole(self, shard: int) -> bool:
         stored = os.pread(self._checks, _CHECK_BYTES, shard * _CHECK_BYTES)
         size = self._rows * self._row_bytes
-        return any(stored) and stored == _checksum(os.pread(self._data, size, shard * size))
+        return any(stored) and stored == checksum(os.pread(self._data, size, shard * size))
 
     def _computed(self, shard: int) -> np.ndarray:
         rows = np.arange(shard * self._rows, min((shard + 1) * self._rows, self._shape[0]))
         return np.ascontiguousarray(self._compute(rows), np.float32)
-
-    def _fetched(self, shard: int) -> bytes | None:
-        for folder in _exchange:
-            with contextlib.suppress(FileNotFoundError):
-                stored = folder.read(f"{self._key}/{shard}")
-                if stored[:_CHECK_BYTES] == _checksum(stored[_CHECK_BYTES:]):
-                    return stored[_CHECK_BYTES:]
-        return None
-
-    def _published(self, shard: int) -> bytes:
-        content = self._computed(shard).tobytes()
-        for folder in _exchange:
-            folder.write(f"{self._key}/{shard}", _checksum(content) + content)
-        return content
 
 
 class SharedBatches:
@@ -175,9 +160,9 @@ class SharedBatches:
         content = memoryview(slot)[_CHECK_BYTES:]
         pixels = torch.frombuffer(content, dtype=torch.uint8).view(like.permute(0, 2, 3, 1).shape)
         os.preadv(self._file, [slot], index * size)
-        if slot[:_CHECK_BYTES] != _checksum(content):
+        if slot[:_CHECK_BYTES] != checksum(content):
             pixels.copy_(compute().mul(255).round_().permute(0, 2, 3, 1))
-            slot[:_CHECK_BYTES] = _checksum(content)
+            slot[:_CHECK_BYTES] = checksum(content)
             if self._reaches((index + 1) * size):
                 write_at(self._file, bytes(slot), index * size)
         return pixels.permute(0, 3, 1, 2).float().div_(255)
@@ -195,8 +180,3 @@ def _opened(owner: object, entry: Entry, name: str) -> int:
     descriptor = os.open(entry.path / name, os.O_RDWR | os.O_CREAT, 0o600)
     weakref.finalize(owner, os.close, descriptor)
     return descriptor
-
-
-def _checksum(content: bytes | memoryview) -> bytes:
-    """Never zero, which is what an unwritten slot reads as."""
-    return (zlib.crc32(content) | 1).to_bytes(_CHECK_BYTES)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 import torch
 
-from selfreg_ray.errors import InputError, SearchError
+from selfreg_ray.errors import Damaged, InputError, SearchError
 from selfreg_ray.exports.card import model_card
 from selfreg_ray.exports.exported import CONFIG, WEIGHTS, load_model
 from selfreg_ray.exports.graphs import FORMATS, check_weights, write_graphs
@@ -34,11 +33,11 @@ def export(
     for name in set(formats).difference(FORMATS):
         raise InputError(f"no format '{name}'; {hint(name, FORMATS)}")
     target = Folder(to)
-    if target.fs.isfile(target.root) or (target.fs.exists(target.root) and target.names()):
+    if target.kind() == "file" or (target.kind() and target.names()):
         raise InputError(f"{target.url} exists and is not empty; export to a new folder")
     load_own(method, backbone)
     run, record, weights = _weights(run, trial)
-    model = restore_model(weights, torch.device("cpu"), run.folder)
+    model = restore_model(weights, torch.device("cpu"), run.folder, record.weights or "")
     # Beside a local target, so that it appears whole by one rename.
     parent = Path(target.root).parent if target.local else None
     if parent:
@@ -76,7 +75,7 @@ def _weights(run: StoredRun, trial: str | None) -> tuple[StoredRun, Record, byte
             return run, record, run.folder.read(record.weights)
         except FileNotFoundError:
             run = StoredRun(run.url)
-    raise SearchError(f"{run.url}/{record.weights} is missing")
+    raise Damaged(f"{run.url}/{record.weights} is missing")
 
 
 def _config(run: StoredRun, record: Record, model: Model) -> dict[str, Any]:
@@ -117,7 +116,8 @@ def _config(run: StoredRun, record: Record, model: Model) -> dict[str, Any]:
 def _publish(folder: Path, target: Folder) -> None:
     if target.local:
         if os.path.isdir(target.root):
-            shutil.copytree(folder, target.root, dirs_exist_ok=True, copy_function=os.link)
+            for file in sorted(folder.iterdir(), key=lambda file: file.name == WEIGHTS):
+                file.rename(Path(target.root, file.name))
         else:
             folder.rename(target.root)
         return

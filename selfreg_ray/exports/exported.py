@@ -28,6 +28,7 @@ from selfreg_ray.spec.load import locate
 from selfreg_ray.spec.schema import Source
 from selfreg_ray.store.files import Folder
 from selfreg_ray.store.records import FORMAT_VERSION
+from selfreg_ray.store.run import RunFolder
 from selfreg_ray.training.checkpoint import restore_model
 
 WEIGHTS = "model.safetensors"
@@ -144,7 +145,7 @@ def load_model(
     folder: Place, method: str | None = None, device: str | None = None, backbone: str | None = None
 ) -> ExportedModel:
     """Opens an export. `method` and `backbone` name your own code, if the model needs it."""
-    files = Folder(folder)
+    files = RunFolder(folder)
     if not files.exists(WEIGHTS):
         advice = "name the folder that `selfreg export` wrote"
         advice = "that is a run; export it first" if files.exists("run.json") else advice
@@ -157,7 +158,9 @@ def load_model(
         raise InputError(f"{files.url} is from a later release; upgrade selfreg_ray")
     load_own(method, backbone)
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    return ExportedModel(restore_model(files.read(WEIGHTS), torch.device(device), files), config)
+    return ExportedModel(
+        restore_model(files.read(WEIGHTS), torch.device(device), files, WEIGHTS), config
+    )
 
 
 def _output_names(listing: Listing) -> list[str]:

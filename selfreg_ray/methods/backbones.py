@@ -9,7 +9,7 @@ import torch
 from pydantic import AfterValidator
 from torch import Tensor, nn
 
-from selfreg_ray.errors import InputError
+from selfreg_ray.errors import InputError, Outage
 from selfreg_ray.methods import own_code
 from selfreg_ray.methods.weights import load_weights, read_weights, weights_file
 from selfreg_ray.spec.settings import Settings, hint, setting
@@ -49,13 +49,14 @@ def _known_backbone(name: str) -> str:
 
 
 def _existing(url: str | None) -> str | None:
-    if url is not None:
-        weights_file(url)
-    return url
+    try:
+        return url and weights_file(url) and url
+    except Outage as error:
+        raise ValueError(error) from None
 
 
 BackboneName = Annotated[str, AfterValidator(functools.cache(_known_backbone))]
-WeightsFile = Annotated[str | None, AfterValidator(_existing)]
+WeightsFile = Annotated[str | None, AfterValidator(functools.cache(_existing))]
 
 
 def starts_trained(values: Mapping[str, Any]) -> bool:

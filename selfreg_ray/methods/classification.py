@@ -30,7 +30,7 @@ from selfreg_ray.seeds import code_version
 from selfreg_ray.spec.settings import Settings
 
 # Steps on features are so cheap that an epoch has at least so many.
-LEAST_FROZEN_STEPS = 20
+LEAST_FROZEN_STEPS = 15
 # Fewer held-out images than this cannot show that a model is at chance.
 _TELLING_IMAGES = 50
 
@@ -244,7 +244,7 @@ class ClassifierMethod[C: ClassifierSettings](Method[C]):
         context = self.context
         trunk = fixed_part(context.reference, 1, context.image_size, context.device).trunk
         source = context.split(trunk.attach(context.labelled("source")))[0]
-        return neighbourhood(trunk, source, trunk.attach(target).sample(count))
+        return neighbourhood(source, trunk.attach(target).sample(count))
 
     def _scorer(self) -> TargetScores:
         """Neighbours need all the target's images. The other scores are of held-out ones."""

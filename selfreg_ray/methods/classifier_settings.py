@@ -15,13 +15,13 @@ PRETRAINED = {
     "weight_decay": 0.05,
     "schedule": "cosine",
     "lr_warmup": 0.1,
-    "backbone_lr_scale": 0.05,
     "batch_norm": "fixed",
     "label_smoothing": 0.1,
     "class_balance": 0.5,
 }
-TRANSFORMER = {"backbone_lr_scale": 0.01}
-FROZEN = {"batch_size": 64, "lr": 3e-3}
+FROZEN = {"batch_size": 64, "lr": 0.01}
+# AdamW's rate for the backbone itself, at the default `lr`.
+CONVOLUTIONAL_LR, TRANSFORMER_LR = 1e-4, 2e-5
 SGD = {"lr": 0.01, "weight_decay": 5e-4, "backbone_lr_scale": 0.1}
 
 
@@ -65,7 +65,7 @@ class ClassifierSettings(AugmentSettings, BackboneSettings):
         ge=1,
     )
     optimizer: Literal["sgd", "adamw"] = setting("sgd", "What moves the weights.")
-    lr: float = setting(0.01, "Learning rate.", gt=0, search=log_range(3e-4, 0.01))
+    lr: float = setting(0.01, "Learning rate.", gt=0, search=log_range(1e-3, 0.03))
     backbone_lr_scale: float | None = setting(
         None, "The backbone's share of lr. Default: all of it, or the method's own.", gt=0
     )
@@ -91,8 +91,8 @@ class ClassifierSettings(AugmentSettings, BackboneSettings):
         if values["recipe"] == "paper" or not starts_trained(values):
             return found
         recipe = cls.pretrained_defaults(frozen=values["freeze"] == 1)
-        if is_transformer(str(values["backbone"])):
-            recipe |= TRANSFORMER
+        rate = TRANSFORMER_LR if is_transformer(str(values["backbone"])) else CONVOLUTIONAL_LR
+        recipe["backbone_lr_scale"] = round(rate / recipe["lr"], 6)
         return found | recipe | (SGD if given.get("optimizer") == "sgd" else {})
 
     @classmethod

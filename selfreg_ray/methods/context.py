@@ -1,8 +1,9 @@
 """What the loop gives a method: its data and stages, and the batches of each step."""
 
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,10 @@ from torch.optim import Optimizer
 
 from selfreg_ray.data.draws import Draws
 from selfreg_ray.data.images import Images, LabelledImages
+from selfreg_ray.errors import InputError
 from selfreg_ray.methods.replay import Outputs, Replay
 from selfreg_ray.methods.workers import Workers
+from selfreg_ray.notices import pulse
 from selfreg_ray.seeds import derive_seed
 
 
@@ -34,6 +37,7 @@ def infer(function: Callable[[Tensor, Draws], Tensor], images: Images, workers: 
     mine = {}
     with torch.no_grad():
         for index in range(workers.rank, len(batches), workers.count):
+            pulse()
             batch = images.take(batches[index], workers.device)
             mine[index] = function(batch, Draws(index, workers.device)).cpu()
     results = {k: v for share in workers.gather_objects(mine) for k, v in share.items()}
@@ -92,7 +96,10 @@ class Step:
     seed: int
     workers: Workers
     # Kept from step to step where passes are recorded: for one worker on a card.
-    replays: dict[Optimizer, Replay] | None = None
+    replays: dict[tuple[Optimizer, int], Replay] | None = None
+    # The optimizers whose state checkpoints hold.
+    saved: Sequence[Optimizer] | None = None
+    _calls: Counter[Optimizer] = field(default_factory=Counter)
 
     @functools.cached_property
     def random(self) -> Draws:
@@ -148,9 +155,12 @@ class Step:
         if self.replays is None:
             outputs = differentiate(*inputs)
         else:
-            if optimizer not in self.replays or self.replays[optimizer].phase != phase:
-                self.replays[optimizer] = Replay(phase)
-            outputs = dict(self.replays[optimizer](differentiate, inputs, _parameters(optimizer)))
+            # A step may call this several times with one optimizer, each with its own function.
+            self._calls[optimizer] += 1
+            call = optimizer, self._calls[optimizer]
+            if call not in self.replays or self.replays[call].phase != phase:
+                self.replays[call] = Replay(phase)
+            outputs = dict(self.replays[call](differentiate, inputs, _parameters(optimizer)))
         self._move(optimizer, adjust)
         return outputs
 
@@ -160,8 +170,13 @@ class Step:
                 torch.autograd.backward(loss, inputs=_parameters(optimizer))
 
     def _move(self, optimizer: Optimizer, adjust: Callable[[], None] | None = None) -> None:
+        if self.saved is not None and optimizer not in self.saved:
+            raise InputError(
+                "the method steps an optimizer that a checkpoint would lose; make it in __init__, "
+                "and keep it in an attribute, a list or a dict"
+            )
         with torch.autocast(self.workers.device.type, enabled=False):
-            self.workers.average_([p.grad for p in _parameters(optimizer) if p.grad is not None])
+            self.workers.average_gradients(_parameters(optimizer))
             if adjust:
                 adjust()
             optimizer.step()

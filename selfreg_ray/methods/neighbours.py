@@ -4,6 +4,7 @@ No trial can move these neighbours, so a score that rests on them compares any t
 """
 
 import math
+import zlib
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +12,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from selfreg_ray.data.images import Images, LabelledImages
-from selfreg_ray.methods.fixed import Trunk
 from selfreg_ray.methods.logistic import fit_logistic
 
 MOST_NEIGHBOURS = 32
@@ -74,12 +74,12 @@ class Neighbourhood:
 _kept: dict[tuple[object, ...], Neighbourhood] = {}
 
 
-def neighbourhood(trunk: Trunk, source: LabelledImages, target: Images) -> Neighbourhood:
-    """Both sets have the features of `trunk`, a whole backbone. A process keeps a few results."""
-    key = trunk.digest, source.content_key(), source.labels.tobytes(), target.content_key()
+def neighbourhood(source: LabelledImages, target: Images) -> Neighbourhood:
+    """Both sets have the features of one whole backbone. A process keeps a few results."""
+    source = source.sample(PROBED_IMAGES)
+    known, asked = unit_features(source), unit_features(target)
+    key = tuple(zlib.crc32(part.data) for part in (known.numpy(), source.labels, asked.numpy()))
     if key not in _kept:
-        source = source.sample(PROBED_IMAGES)
-        known, asked = unit_features(source), unit_features(target)
         weight, bias = fit_logistic(known, torch.from_numpy(source.labels), len(source.classes))
         logits, shift = functional.linear(asked, weight, bias), asked.mean(0) - known.mean(0)
         neighbours = nearest(asked, MOST_NEIGHBOURS)

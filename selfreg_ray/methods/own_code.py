@@ -46,6 +46,7 @@ def load_module(name: str, source: str | None) -> types.ModuleType:
         raise InputError(f"{place} cannot be loaded: {error}") from None
 
 
+@functools.cache
 def version(name: str, source: str | None) -> str:
     """Changes with the code of the file, and not with its comments or its place."""
     return source_digest(source or inspect.getsource(load_module(name, None)))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from selfreg_ray.data.listing import stamp
-from selfreg_ray.errors import InputError
+from selfreg_ray.errors import InputError, Outage
 from selfreg_ray.methods.own_code import short
 from selfreg_ray.store.files import Folder, open_url
 from selfreg_ray.store.run import RunFolder
@@ -27,18 +27,18 @@ _SIZE_ARGS = ("img_size", "dynamic_img_size")
 
 
 def weights_file(url: str) -> str:
-    """The file that `url` stands for. Raises `ValueError` if there is none."""
+    """The file that `url` stands for. Raises `Outage` if there is none, as it may be away."""
     fs, path = open_url(url)
     if fs.isfile(path):
         return url
     if fs.isfile(f"{path}/run.json"):
         run = RunFolder(url)
         if not (winner := run.manifest().winner):
-            raise ValueError(f"the run {url} has no winner; export a trial, and name that folder")
+            raise Outage(f"the run {url} has no winner; export a trial, and name that folder")
         return f"{url}/{run.record(winner).weights}"
     if fs.isfile(f"{path}/{_EXPORTED}"):
         return f"{url}/{_EXPORTED}"
-    raise ValueError(f"no such file, export or run: {url}")
+    raise Outage(f"no such file, export or run: {url}")
 
 
 def content_digest(url: str) -> str:

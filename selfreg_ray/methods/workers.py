@@ -46,3 +46,17 @@ class Workers:
         parts = flat.div_(self.count).split([tensor.numel() for tensor in tensors])
         for tensor, part in zip(tensors, parts, strict=True):
             tensor.copy_(part.view(tensor.shape))
+
+    def average_gradients(self, parameters: list[Tensor]) -> None:
+        """A parameter that only some workers used counts as zero on the others."""
+        if self.count == 1 or not parameters:
+            return
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+        used = torch.tensor([float(p.grad is not None) for p in parameters])
+        used = used.to(self.device, non_blocking=True)
+        self.average_([*gradients, used])
+        if any(parameter.grad is None for parameter in parameters):  # Reading waits for the card.
+            for parameter, gradient, share in zip(
+                parameters, gradients, used.tolist(), strict=True
+            ):
+                parameter.grad = gradient if share else None

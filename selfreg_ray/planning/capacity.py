@@ -1,4 +1,4 @@
-"""How many trials a cluster holds at once, and how much of a card each gets."""
+"""How many trials the nodes hold at once, and how much of a card each gets."""
 
 import math
 from dataclasses import dataclass
@@ -13,45 +13,57 @@ HEADROOM = 1.25
 
 
 @dataclass(frozen=True)
-class Nodes:
-    """`count` alike, running or within an autoscaler's limit."""
-
+class Node:
     cpus: float
     gpus: float
-    count: int
+    id: str = ""
 
 
 class Capacity:
-    def __init__(self, resources: Resources, nodes: list[Nodes]) -> None:
-        """Raises `InputError` if the cluster can never hold one trial."""
-        self._resources, self.nodes = resources, nodes
-        self._has_gpus = any(group.gpus and group.count for group in nodes)
+    """`nodes` are those that run now. If the cluster `may_grow`, that says little of later."""
+
+    def __init__(self, resources: Resources, nodes: list[Node], may_grow: bool = False) -> None:
+        """Raises `InputError` if there can never be room for one trial."""
+        self.resources, self.nodes, self.may_grow = resources, nodes, may_grow
+        self.avoided: tuple[str, ...] = ()
         self._peaks: dict[str, float] = {}
         self._floors: dict[str, float] = {}
         workers, gpus = resources.workers, self._asked()
         if workers > 1 and 0 < gpus < 1:
             raise InputError("resources.gpus: the workers of one trial cannot share a card; use 1")
-        if not self.slots(gpus):
-            have = [sum(n.count * getattr(n, kind) for n in nodes) for kind in ("cpus", "gpus")]
-            each = f" ({workers} workers, each with {resources.cpus} and {gpus:g})" * (workers > 1)
-            raise InputError(
-                f"resources: a trial needs {workers * resources.cpus} CPUs and {workers * gpus:g} "
-                f"GPUs{each}, and the cluster can have {have[0]:g} CPUs and {have[1]:g} GPUs, with "
-                f"at most {max(n.cpus for n in nodes):g} CPUs on a node; ask for less"
-            )
+        if not may_grow and not self.slots(gpus):
+            raise InputError(f"resources: {self.shortage()}; ask for less")
+
+    @property
+    def usable(self) -> list[Node]:
+        return [node for node in self.nodes if node.id not in self.avoided]
+
+    def shortage(self) -> str:
+        """What a trial needs, beside what there is."""
+        workers, cpus, gpus = self.resources.workers, self.resources.cpus, self._asked()
+        each = f" ({workers} workers, each with {cpus} and {gpus:g})" * (workers > 1)
+        nodes = self.usable
+        return (
+            f"a trial needs {workers * cpus} CPUs and {workers * gpus:g} GPUs{each}, and the "
+            f"cluster {'has' if self.may_grow else 'can have'} {sum(n.cpus for n in nodes):g} CPUs "
+            f"and {sum(n.gpus for n in nodes):g} GPUs, with at most "
+            f"{max((n.cpus for n in nodes), default=0):g} CPUs on a node"
+        )
 
     def slots(self, gpus: float) -> int:
         """Trials that fit at once if each worker has that share of a card."""
         workers = 0
-        for group in self.nodes:
-            by_card = group.gpus * math.floor(1 / gpus + 1e-6) if gpus else math.inf
-            workers += group.count * int(min(group.cpus // self._resources.cpus, by_card))
-        return workers // self._resources.workers
+        for node in self.usable:
+            by_card = node.gpus * math.floor(1 / gpus + 1e-6) if gpus else math.inf
+            workers += int(min(node.cpus // self.resources.cpus, by_card))
+        return workers // self.resources.workers
 
-    def share(self, record: Record) -> float:
+    def share(self, record: Record | None) -> float:
         """With `auto`, a method gets a whole card until one of its trials has been measured."""
         share = self._asked()
-        if self._resources.gpus == "auto" and share and self._resources.workers == 1:
+        if not record or not share:
+            return share
+        if self.resources.gpus == "auto" and self.resources.workers == 1:
             needed = HEADROOM * self._peaks.get(record.method, 1)
             # Shares are powers of two, so that they fill a card and actors can be reused. They
             # go no lower than the CPUs can keep busy, which would only limit a trial's memory.
@@ -60,6 +72,11 @@ class Capacity:
                     break
                 share /= 2
         return max(share, self._floors.get(record.id, 0))
+
+    def shares_to_ask_for(self, record: Record | None) -> list[float]:
+        """Until a card has come, nobody knows whether the autoscaler has any to give."""
+        undecided = isinstance(self.resources.gpus, str) and not self._asked()
+        return [1, 0] if undecided else [self.share(record)]
 
     def measure(self, record: Record) -> None:
         if record.gpu_memory:
@@ -71,5 +88,6 @@ class Capacity:
         return 0 < share < 1
 
     def _asked(self) -> float:
-        gpus = self._resources.gpus
-        return float(self._has_gpus if isinstance(gpus, str) else gpus)
+        """A sick node's cards count too: a search must not slip onto its CPUs without a word."""
+        gpus = self.resources.gpus
+        return float(any(n.gpus and n.cpus for n in self.nodes) if isinstance(gpus, str) else gpus)

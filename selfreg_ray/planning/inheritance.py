@@ -1,7 +1,6 @@
 """What a search takes over from an earlier one, with `--from`."""
 
 from selfreg_ray.errors import InputError
-from selfreg_ray.planning.ledger import Ledger
 from selfreg_ray.planning.preparation import PreparedSearch
 from selfreg_ray.results.ranking import ranked
 from selfreg_ray.results.run import StoredRun
@@ -39,16 +38,3 @@ def hints(earlier: StoredRun, search: PreparedSearch) -> list[Hint]:
             hint = Hint(params=params, metrics=trial.metrics if same else None)
             found.setdefault(canonical(params), hint)
     return list(found.values())[:MOST_HINTS]
-
-
-def copy_stages(earlier: StoredRun, search: PreparedSearch, ledger: Ledger) -> None:
-    """Stages are named by all that decides them, so one of the same name needs no training."""
-    for params in (search.first, *(hint.params for hint in ledger.manifest.hints)):
-        for needed in search.records(search.space.settings(params), id="", kind="trial")[:-1]:
-            stage = earlier.records.get(needed.id)
-            if stage and stage.state == "complete" and stage.id not in ledger.records:
-                assert stage.weights
-                # Weights without a record would make the run look half copied after a crash.
-                ledger.save(needed)
-                ledger.folder.write(stage.weights, earlier.folder.read(stage.weights))
-                ledger.add(stage)

@@ -4,18 +4,18 @@ import os
 import re
 import time
 
-from selfreg_ray.data.listing import some
-from selfreg_ray.errors import InputError
 from selfreg_ray.results.ranking import pareto_front, ranked
 from selfreg_ray.store.files import Folder
 from selfreg_ray.store.lease import Lease
 from selfreg_ray.store.records import Manifest, Record
 from selfreg_ray.store.run import RunFolder
-from selfreg_ray.training.job import Report
+from selfreg_ray.training.reports import Report, Scored, Trained
 from selfreg_ray.views import events
 
 # The index is rewritten when this many records, and a tenth of all, have finished since.
 _UNINDEXED = 50
+# A record is written whole, so a long one is written less often, to keep the cost linear.
+_SHORT_HISTORY, _SECONDS_AN_EPOCH = 100, 0.02
 _SECRET_NAME = re.compile(r"SECRET|TOKEN|PASSWORD|CREDENTIAL|_KEY|CONNECTION_STRING|_SAS", re.I)
 
 
@@ -31,29 +31,31 @@ def without_secrets(text: str) -> str:
 
 def store(run: Folder, record: Record, report: Report) -> None:
     """Called where the trial runs. Its files count only once the driver's record names them."""
-    for name, content in report.files.items():
-        run.write(name, content)
-    if report.epoch and report.pictures and not record.group:
-        events.write_pictures(run, record, report.epoch, report.pictures)
-    report.files, report.pictures = {}, {}
+    if isinstance(report, Trained | Scored):
+        for name in list(report.files):
+            run.write(name, report.files[name])
+            del report.files[name]
+    if isinstance(report, Trained):
+        if report.epoch and report.pictures and not record.group:
+            events.write_pictures(run, record, report.epoch, report.pictures)
+        report.pictures = {}
 
 
 class Ledger:
+    """Opening one reads every record, and changes nothing."""
+
     def __init__(self, folder: RunFolder, lease: Lease) -> None:
         self.folder, self._lease = folder, lease
         self.manifest: Manifest = folder.manifest()
-        self.records = folder.records()
-        if missing := folder.missing(self.manifest, self.records):
-            raise InputError(
-                f"{folder.url} is not whole, as when a copy has not finished, so nothing in it was "
-                f"changed. It lacks:{some(missing)}"
-            )
+        self.contents = folder.contents(self.manifest, every_file=True)
+        self.records = self.contents.records
         self.trials = [record for record in self.records.values() if record.kind == "trial"]
         self._indexed = {record.id for record in self.records.values() if record.finished}
         self._unindexed = 0
         self._began = time.monotonic() - self.manifest.seconds
         self._with_weights = [trial for trial in self.trials if trial.finished and trial.weights]
-        self._remove_unnamed()
+        # When each unfinished record was last stored, and the files that it named then.
+        self._stored: dict[str, tuple[float, set[str | None]]] = {}
 
     @property
     def elapsed(self) -> float:
@@ -66,14 +68,18 @@ class Ledger:
             self.trials.append(record)
         self.save(record)
 
-    def apply(self, record: Record, report: Report) -> None:
+    def apply(self, record: Record, report: Trained) -> None:
         """The record is replaced first, so that it never names a file that is gone."""
         report.reason = report.reason and without_secrets(report.reason)
-        if report.details:
-            self.log(record.id, report.details)
-        superseded = report.apply(record)
-        self.save(record)
-        for name in superseded:
+        stored, named = self._stored.get(record.id, (0.0, {record.weights, record.checkpoint}))
+        superseded = set[str | None](report.apply(record))
+        pause = min(record.epochs * _SECONDS_AN_EPOCH, self.manifest.spec.search.checkpoint_every)
+        if record.finished or record.epochs < _SHORT_HISTORY or time.monotonic() > stored + pause:
+            self.save(record)
+            superseded |= named - {record.weights, record.checkpoint}
+        else:
+            superseded -= named
+        for name in filter(None, superseded):
             self.folder.remove(name)
         if record.finished and record.kind == "trial":
             self._with_weights.append(record)
@@ -83,9 +89,19 @@ class Ledger:
         if self.elapsed - self.manifest.seconds > 30:
             self.save_manifest()
 
+    def reopen(self, record: Record, anew: bool = False) -> None:
+        """It will train again, and end where it did. With `anew`, its scores are taken again."""
+        record.state, record.reason = "pending", None
+        if anew or (record.epochs and record.best_epoch is not None and not record.weights):
+            record.history, record.best_epoch, record.weights = [], None, None
+            record.step, record.checkpoint = 0, None
+        self._with_weights = [trial for trial in self._with_weights if trial is not record]
+        self.save(record)
+
     def save(self, record: Record) -> None:
         self._lease.check()
         self.folder.save(record)
+        self._stored[record.id] = time.monotonic(), {record.weights, record.checkpoint}
         if record.history or record.kind == "trial":
             events.write_curves(self.folder, self.manifest, record)
         self._unindexed += record.finished
@@ -97,7 +113,8 @@ class Ledger:
 
     def save_manifest(self) -> None:
         self._lease.check()
-        self.manifest.seconds, self.manifest.trials = self.elapsed, len(self.trials)
+        gaps = set(self.manifest.given_up) - self.records.keys()
+        self.manifest.seconds, self.manifest.trials = self.elapsed, len(self.trials) + len(gaps)
         self.folder.save_manifest(self.manifest)
 
     def log(self, name: str, text: str) -> None:
@@ -110,7 +127,9 @@ class Ledger:
             if record.group and record.weights:
                 self._drop_weights(record)
         self.folder.save_index(self.records.values())
-        self._remove_unnamed()
+        self.remove_unnamed()
+        for name in self.folder.exchanged():
+            self.folder.remove(name)
 
     def _trim(self, audited: int) -> None:
         search, held = self.manifest.spec.search, self._with_weights
@@ -131,7 +150,7 @@ class Ledger:
         self.save(record)
         self.folder.remove(name or "")
 
-    def _remove_unnamed(self) -> None:
+    def remove_unnamed(self) -> None:
         """A crash may have left checkpoints that no record came to name."""
         named = {name for r in self.records.values() for name in (r.weights, r.checkpoint)}
         for name in self.folder.checkpoints().keys() - named:

@@ -1,25 +1,32 @@
 """Decides what runs next and what stops. It needs no Ray: Tune only asks it and tells it."""
 
+import dataclasses
+import itertools
+import time
 from collections import Counter
 from collections.abc import Callable
 
-from selfreg_ray.errors import InputError, SearchError
-from selfreg_ray.planning import phases
+from selfreg_ray.errors import Damaged, InputError, SearchError, Stranded
+from selfreg_ray.notices import Notice, notify
+from selfreg_ray.planning import phases, stages
 from selfreg_ray.planning.budget import Budget
 from selfreg_ray.planning.capacity import Capacity
-from selfreg_ray.planning.ledger import Ledger
+from selfreg_ray.planning.ledger import Ledger, without_secrets
 from selfreg_ray.planning.preparation import PreparedSearch
 from selfreg_ray.planning.sampler import Sampler
+from selfreg_ray.planning.troubles import Troubles
 from selfreg_ray.results.ranking import why_none
+from selfreg_ray.results.run import StoredRun
 from selfreg_ray.store.records import Record
 from selfreg_ray.store.run import trial_id
-from selfreg_ray.training.job import Job, Report
+from selfreg_ray.training.job import Job
+from selfreg_ray.training.reports import Failed, Helped, Report, Scored, Started, Trained
 from selfreg_ray.views.projector import write_projector
 
 # After this many failures with no trial through, the rest would fail too.
 FAILURES = 3
-# Times that a trial may lose its process without reaching a new checkpoint in between.
-RESTARTS = 5
+SCORING_FAILED = "Scoring on the test set failed"
+WAITING_FOR_A_WORKER, WAITING_TO_RETRY = "waiting for a worker", "waiting to try again"
 
 
 class Plan:
@@ -29,127 +36,266 @@ class Plan:
         ledger: Ledger,
         capacity: Capacity,
         changed: Callable[[Record], None],
+        earlier: StoredRun | None = None,
     ) -> None:
-        self.search, self.ledger, self.capacity, self._changed = search, ledger, capacity, changed
-        self.manifest = ledger.manifest
+        """`changed` is told of each record that moves on. `earlier` may lend its stages."""
+        self.search, self.ledger, self.capacity = search, ledger, capacity
+        self._changed, self._earlier, self.manifest = changed, earlier, ledger.manifest
+        # The jobs that were handed out, and where those that have started are, by their keys.
         self.active: dict[str, Job] = {}
+        self.places: dict[str, Started] = {}
         self.done = False
-        self._sampler = Sampler(search, self.manifest, ledger.trials)
+        self.troubles = Troubles()
         # Unfinished records, in the order that they should start.
         self.open = {record.id: record for record in ledger.records.values() if not record.finished}
-        self._to_score = phases.to_score(ledger) if self.manifest.phase == "test" else {}
-        self._states = Counter(trial.state for trial in ledger.trials if trial.finished)
-        self._losses: Counter[tuple[str, int]] = Counter()
+        self._to_score: dict[str, bool] = {}
+        self._scored: set[str] = set()
+        self._needs_help: dict[str, Job] = {}
         self._bad_input: dict[str, str] = {}
-        self.budget = Budget(ledger, phases.confirmation_size(search))
+        self._got_on = time.monotonic()
+        self._read_trials()
+        search.adopt_stages(ledger.records.values())
         for record in ledger.records.values():
             capacity.measure(record)
+        if self.manifest.phase == "confirmation":
+            self._enter(phases.confirmation_runs(search, ledger))
+
+    def _read_trials(self) -> None:
+        trials = self.ledger.trials
+        self._sampler = Sampler(self.search, self.manifest, trials)
+        self._states = Counter(trial.state for trial in trials if trial.finished)
+        self.budget = Budget(self.ledger, phases.confirmation_size(self.search))
+
+    @property
+    def newest(self) -> Record | None:
+        return next(itertools.chain(reversed(self.open.values()), self.ledger.trials[-1:]), None)
 
     @property
     def slots(self) -> int:
-        """How many jobs run at once, if they are like the newest."""
-        newest = [*self.ledger.trials[-1:], *self.open.values()]
-        fit = self.capacity.slots(self.capacity.share(newest[-1])) if newest else 1
-        return max(1, min(fit, self.search.spec.search.parallel or fit))
+        """How many jobs like the newest can run at once on the nodes that are there."""
+        self.capacity.avoided = self.troubles.avoided
+        fit = self.capacity.slots(self.capacity.share(self.newest))
+        return min(fit, self.search.spec.search.parallel or fit)
+
+    @property
+    def unmet(self) -> int:
+        """How many more jobs could start now if there were room for them."""
+        search = self.search.spec.search
+        idle = [record for record in self.open.values() if record.id not in self.active]
+        ready = sum(self._is_ready(record) for record in idle)
+        undrawn = search.trials - len(self.ledger.trials) if self._may_draw() else 0
+        # Trials that are drawn next are likely to wait for the same stages.
+        count = ready + undrawn * (ready == len(idle)) + len(self._to_score.keys() - self.active)
+        return min(count, (search.parallel or count + len(self.active)) - len(self.active))
 
     def next_job(self) -> Job | None:
         """None if nothing can start now. Then `done` tells whether anything ever will."""
-        while not self.done and len(self.active) < self.slots:
-            if job := self._ready():
-                self.active[job.record.id] = job
-                return job
-            if self._draw():
+        while not self.done:
+            has_room = len(self.active) < self.slots
+            if has_room and (job := self._ready()):
+                return self._hand_out(job)
+            if has_room and self._draw():
                 continue
-            if self.active:
+            if has_room and (job := self._helper()):
+                return self._hand_out(job)
+            if self.active or self.open or self._to_score or self._may_draw():
                 break
-            if not self.open:
-                self._advance()
+            self._advance()
         return None
 
-    def report(self, record_id: str, report: Report) -> bool:
-        """Takes in a job's progress, and returns whether the job should go on."""
-        job, record = self.active[record_id], self.ledger.records[record_id]
-        if report.interrupted or (report.out_of_memory and self.capacity.enlarge(record, job.gpus)):
-            self.lost(record_id, report.reason or "")
-            return False
-        if job.scoring:
-            self._scored(record, report)
-            return False
-        if report.bad_input:
-            self._bad_input[record.id] = report.reason or ""
+    def watch(self) -> None:
+        """Called every second or so. Says what the search waits for, and ends a hopeless wait."""
+        sickness, outage = self.troubles.sickness, self.troubles.outage
+        reason = outage or "the storage does not answer"
+        if outage:
+            notify(WAITING_TO_RETRY, outage)
+        if sickness:
+            notify("keeping away from a node", sickness)
+        if not self.slots or len(self.places) < len(self.active):
+            starting = "Ray is starting its process, or others hold the resources"
+            reason = self.capacity.shortage() if not self.slots else outage or starting
+            if not self.places:
+                notify("waiting for a node" if not self.slots else WAITING_FOR_A_WORKER, reason)
+        if (
+            sickness
+            and not self.slots
+            and not (self.capacity.may_grow and self.troubles.has_worked)
+        ):
+            self._strand(sickness)
+        patience = self.search.spec.search.patience
+        if time.monotonic() - self._got_on > patience:
+            self._strand(f"nothing could run for {patience:.0f} s (search.patience): {reason}")
+
+    def _strand(self, reason: str) -> None:
+        left = len(self.open) + len(self._to_score)
+        raise Stranded(without_secrets(f"{reason} ({left} trainings are waiting)"))
+
+    def report(self, key: str, report: Report) -> bool:
+        """Takes in what a job says, and returns whether the job should go on."""
+        job = self.active[key]
+        record, place = self.ledger.records[job.record.id], self.places.get(key)
+        match report:
+            case Started():
+                self.places[key] = report
+            case Notice():
+                self._noticed(job, report)
+            case Failed() if not job.helper:
+                self.withdraw(key)
+                self._failed(job, record, report, place)
+            case Helped() | Failed():
+                self.withdraw(key)
+                self._needs_help.pop(record.id, None)
+            case Trained():
+                self._trained(job, record, report)
+            case Scored():
+                self.withdraw(key)
+                self._keep_scores(record, report)
+        if isinstance(report, Trained | Scored):
+            self.troubles.worked(record, place)
+            self._needs_help.pop(record.id, None)
+            self._got_on = time.monotonic()
+        return key in self.active
+
+    def withdraw(self, key: str) -> None:
+        """Takes a job back. An unfinished record will start again from its checkpoint."""
+        self.active.pop(key, None)
+        self.places.pop(key, None)
+        self._needs_help.pop(key, None)
+
+    def is_outdated(self, job: Job) -> bool:
+        """Whether it asks for other cards or nodes than it would now."""
+        share = self.capacity.share(self.ledger.records[job.record.id])
+        return (job.gpus, job.avoid) != (share, self.troubles.avoided)
+
+    def is_working(self) -> None:
+        """A job is busy, though it has had nothing to report for a while."""
+        self._got_on = time.monotonic()
+
+    def _noticed(self, job: Job, notice: Notice) -> None:
+        if notice.topic:
+            notify(notice.topic, without_secrets(notice.detail))
+        if not notice.topic.startswith("waiting"):
+            self._got_on = time.monotonic()
+        if notice.divisible and not job.helper:
+            self._needs_help[job.key] = job
+
+    def _trained(self, job: Job, record: Record, report: Trained) -> None:
         self.ledger.apply(record, report)
         self.capacity.measure(record)
         if record.kind == "trial" and report.epoch:
-            self._judge(record)
+            self._prune(record)
+        share = self.capacity.share(record)
+        packs = 0 < share < job.gpus and self.manifest.spec.search.trials > 1
         if record.finished:
             self._close(record)
-        elif self.capacity.share(record) < job.gpus and self.manifest.spec.search.trials > 1:
-            # Now that its memory is known, it goes on from this checkpoint on less of the card.
-            del self.active[record_id]
+        elif packs or (share and not job.gpus):
+            # Its memory is now known, or cards have come, so it goes on with another share.
+            self.withdraw(job.key)
         self._changed(record)
-        return record_id in self.active
 
-    def lost(self, record_id: str, error: str) -> None:
-        """A job's process is gone. It starts again from its checkpoint."""
-        record = self.ledger.records[record_id]
-        self._losses[record_id, record.step] += 1
-        record.restarts += 1
-        if self._losses[record_id, record.step] <= RESTARTS:
-            del self.active[record_id]
+    def _failed(self, job: Job, record: Record, failed: Failed, place: Started | None) -> None:
+        if failed.details:
+            self.ledger.log(record.id + "-test" * job.scoring, failed.details)
+        if failed.cause == "stored" and not job.scoring:
+            raise Damaged(f"{failed.reason}; put it back, or resume with --accept-loss")
+        enlarged = failed.cause == "memory" and self.capacity.enlarge(record, job.gpus)
+        if enlarged or self.troubles.excuses(record, failed, place):
+            record.restarts += 1
+            if failed.cause == "surroundings":
+                self.troubles.suspect(record, failed, place)
+        elif job.scoring:
+            note = without_secrets(f"{SCORING_FAILED}: {failed.reason}")
+            self.manifest.notes += [note] * (note not in self.manifest.notes)
+            self._keep_scores(record, Scored())
         else:
-            reason = f"its process was lost {RESTARTS + 1} times: {error.strip()[-500:]}"
-            self.report(record_id, Report(state="failed", reason=reason))
+            if failed.cause == "input":
+                self._bad_input[record.id] = failed.reason
+            self._fail(record, failed.reason)
+            self._reopen(self.troubles.suspect(record, failed, place))
+
+    def _fail(self, record: Record, reason: str) -> None:
+        self.ledger.apply(record, Trained(record.step, state="failed", reason=reason))
+        self._close(record)
+        self._changed(record)
+
+    def _reopen(self, names: list[str]) -> None:
+        """Takes back failures that were a node's, and those that followed from them."""
+        for record in self.ledger.records.values() if names else ():
+            follows = not set(names).isdisjoint(record.stages.values())
+            if record.state == "failed" and (record.id in names or follows):
+                self.ledger.reopen(record)
+                self.open[record.id] = record
+        if names:
+            self._read_trials()
+
+    def _hand_out(self, job: Job) -> Job:
+        where = {"avoid": self.troubles.avoided, "on_cluster": self.capacity.may_grow}
+        job = dataclasses.replace(job, created=self.manifest.created, **where)  # type: ignore[arg-type]
+        self.active[job.key] = job
+        return job
+
+    def _is_ready(self, record: Record) -> bool:
+        records = self.ledger.records
+        finished = all(records[stage].finished for stage in record.stages.values())
+        return finished and self.troubles.may_start(record)
 
     def _ready(self) -> Job | None:
         run, records = self.ledger.folder.url, self.ledger.records
         for name, embedding in self._to_score.items():
-            if name not in self.active:
+            if name not in self.active and self.troubles.may_start(records[name]):
                 share = self.capacity.share(records[name])
                 return self.search.job(
                     records[name], run, {}, share, scoring=True, embedding=embedding
                 )
         for record in [r for r in self.open.values() if r.id not in self.active]:
-            stages = {name: records[stage] for name, stage in record.stages.items()}
-            broken = [s for s in stages.values() if s.finished and s.state != "complete"]
+            needed = {name: records[stage] for name, stage in record.stages.items()}
+            broken = [s for s in needed.values() if s.finished and s.state != "complete"]
             if broken:
                 if broken[0].id in self._bad_input:
                     self._bad_input[record.id] = self._bad_input[broken[0].id]
-                reason = f"its stage {broken[0].id} {broken[0].state}: {broken[0].reason}"
-                self.ledger.apply(record, Report(state="failed", reason=reason))
-                self._close(record)
-            elif all(stage.finished for stage in stages.values()):
+                self._fail(
+                    record, f"its stage {broken[0].id} {broken[0].state}: {broken[0].reason}"
+                )
+            elif self._is_ready(record):
                 record.state = "running"
                 self.ledger.save(record)
                 self._changed(record)
-                weights = {name: stage.weights or "" for name, stage in stages.items()}
+                weights = {name: stage.weights or "" for name, stage in needed.items()}
                 return self.search.job(record, run, weights, self.capacity.share(record))
         return None
 
+    def _helper(self) -> Job | None:
+        """A slot that has nothing else to do takes a part of what another job computes."""
+        for job in self._needs_help.values():
+            number = next(n for n in itertools.count(1) if f"{job.key}+{n}" not in self.active)
+            return dataclasses.replace(job, helper=number)
+        return None
+
+    def _may_draw(self) -> bool:
+        manifest, states = self.manifest, self._states
+        hopeless = states["failed"] >= FAILURES and states.total() == states["failed"]
+        left = len(self.ledger.trials) < manifest.spec.search.trials
+        return manifest.phase == "search" and left and not manifest.ended and not hopeless
+
     def _draw(self) -> bool:
         manifest, trials = self.manifest, self.ledger.trials
-        waiting = sum(record.kind == "trial" for record in self.open.values())
-        hopeless = (
-            self._states["failed"] >= FAILURES and self._states.total() == self._states["failed"]
-        )
-        if manifest.phase != "search" or manifest.ended or hopeless or waiting >= self.slots:
-            return False
-        most = manifest.spec.search.trials
-        if len(trials) >= most:
+        if not self._may_draw() or sum(r.kind == "trial" for r in self.open.values()) >= self.slots:
             return False
         if trials and self.budget.for_trials(self.slots) <= 0:
             manifest.ended = f"The time budget ended the search after {len(trials)} trials."
             return False
         drawn = self._sampler.draw()
         if drawn is None:
+            most = manifest.spec.search.trials
             manifest.ended = f"The search space is used up, after {len(trials)} of {most} trials."
             return False
         params, trial = drawn
+        lost = [name for name in manifest.given_up if name not in self.ledger.records]
+        name = min(lost, default=trial_id(len(trials)))
         settings = self.search.space.settings(params)
-        records = self.search.records(
-            settings, id=trial_id(len(trials)), kind="trial", params=params
-        )
-        if not trials and params == self.search.space.defaults():
-            manifest.defaults = records[-1].id
+        records = self.search.records(settings, id=name, kind="trial", params=params)
+        if name == trial_id(0) and params == self.search.space.defaults():
+            manifest.defaults = name
             self.ledger.save_manifest()
         self._sampler.begin(records[-1], trial)
         self._enter(records)
@@ -157,16 +303,21 @@ class Plan:
 
     def _enter(self, records: list[Record]) -> None:
         for record in records:
-            if record.id not in self.ledger.records:
-                self.ledger.add(record)
+            if record.id in self.ledger.records:
+                continue
+            self.ledger.add(record)
+            if record.key and (found := stages.find(record, self._earlier)):
+                self.ledger.folder.write(found[0].weights or "", found[1])
+                self.ledger.add(found[0])
+            else:
                 self.open[record.id] = record
 
-    def _judge(self, trial: Record) -> None:
+    def _prune(self, trial: Record) -> None:
         behind = self._sampler.falls_behind(trial, trial.epochs)
         if trial.finished:
             return
-        out_of_time = self.budget.for_trials(self.slots) <= 0
-        # The paper's values always run to their end: they are what the others must beat.
+        out_of_time = self.budget.for_trials(max(self.slots, 1)) <= 0
+        # The defaults always run to their end: they are what the others must beat.
         if behind and self.search.spec.search.prune and trial.id != self.manifest.defaults:
             reason = "it fell behind"
         elif out_of_time and (self.budget.has_complete_trial or trial.weights):
@@ -174,30 +325,30 @@ class Plan:
         else:
             return
         if trial.best_epoch is None:
-            self.ledger.apply(
-                trial, Report(trial.step, state="rejected", reason=trial.history[-1].breach)
-            )
+            ending = Trained(trial.step, state="rejected", reason=trial.history[-1].breach)
         else:
-            self.ledger.apply(trial, Report(trial.step, state="pruned", reason=reason))
+            ending = Trained(trial.step, state="pruned", reason=reason)
+        self.ledger.apply(trial, ending)
 
     def _close(self, record: Record) -> None:
-        self.active.pop(record.id, None)
+        self.withdraw(record.id)
+        self.troubles.forget(record)
         del self.open[record.id]
         if record.kind == "trial":
             self._sampler.end(record)
             self._states[record.state] += 1
             self.budget.count(record)
+        elif record.key and record.state == "complete":
+            stages.keep(record, self.ledger.folder)
 
-    def _scored(self, record: Record, report: Report) -> None:
-        del self.active[record.id], self._to_score[record.id]
-        if report.state == "failed":
-            self.ledger.log(f"{record.id}-test", report.details or "")
-            note = f"Scoring on the test set failed: {report.reason}"
-            self.manifest.notes += [note] * (note not in self.manifest.notes)
-        elif report.test_metric:
+    def _keep_scores(self, record: Record, report: Scored) -> None:
+        del self._to_score[record.id]
+        self._scored.add(record.id)
+        self.troubles.forget(record)
+        if report.metric:
             record.test = report.test
             if not self.manifest.test_metric:
-                self.manifest.test_metric = report.test_metric
+                self.manifest.test_metric = report.metric
                 self.ledger.save_manifest()
             self.ledger.save(record)
 
@@ -207,17 +358,18 @@ class Plan:
             if not any(trial.usable for trial in trials):
                 if all(trial.id in self._bad_input for trial in trials):
                     raise InputError(self._bad_input[trials[0].id])
-                raise SearchError(
-                    f"{why_none(trials)}\nDetails are in {self.ledger.folder.url}/logs"
-                )
+                details = f"\nDetails are in {self.ledger.folder.url}/logs"
+                raise SearchError(why_none(trials) + details * bool(self._states["failed"]))
             self._enter(phases.confirmation_runs(self.search, self.ledger))
             manifest.phase = "confirmation"
         elif manifest.phase == "confirmation":
             phases.fix_winner(self.ledger)
             manifest.phase = "test"
-            self._to_score = phases.to_score(self.ledger)
         else:
-            write_projector(self.ledger.folder, manifest)
-            phases.conclude(self.ledger)
-            self.done = True
+            wanted = phases.to_score(self.ledger)
+            self._to_score = {name: wanted[name] for name in wanted if name not in self._scored}
+            if not self._to_score:
+                write_projector(self.ledger.folder, manifest)
+                phases.conclude(self.ledger)
+                self.done = True
         self.ledger.save_manifest()

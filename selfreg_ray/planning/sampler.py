@@ -19,6 +19,9 @@ REPEATED_HINTS = 3
 
 
 class Sampler(Study):
+    # TPE passes over failed trials. Told as pruned, they mark their region as infeasible.
+    failed_state = TrialState.PRUNED
+
     def __init__(self, search: PreparedSearch, manifest: Manifest, trials: list[Record]) -> None:
         reference = search.reference
         super().__init__(manifest, trials, reference.epochs - search.method.grace(reference))

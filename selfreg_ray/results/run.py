@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from selfreg_ray.errors import InputError, SearchError
+from selfreg_ray.errors import Damaged, InputError, SearchError
 from selfreg_ray.results import verdict
 from selfreg_ray.results.ranking import pareto_front, ranked, why_none
 from selfreg_ray.spec.settings import hint
@@ -27,7 +27,9 @@ class StoredRun:
             # The driver may have finished between the two reads.
             self.manifest = self.folder.manifest()
             self.state = self.manifest.state.replace("running", "interrupted")
-        self.records = self.folder.records()
+        contents = self.folder.contents(self.manifest)
+        # `lost` names the files of records that are missing or cut.
+        self.records, self.lost = contents.records, contents.lost
 
     def __repr__(self) -> str:
         return f"<Run {self.url}: {self.state}, {len(self.trials)} trials>"
@@ -52,11 +54,18 @@ class StoredRun:
     @property
     def best(self) -> Record | None:
         """The winner, or the leader so far. Several objectives give one only if it leads in all."""
-        if self.manifest.winner:
-            return self.records[self.manifest.winner]
+        if winner := self.manifest.winner:
+            return self.records.get(winner) or self.folder.record(winner)
         if len(self.manifest.objectives) > 1:
             return self.front[0] if len(self.front) == 1 else None
         return next(iter(ranked(self.trials)), None)
+
+    def warnings(self) -> list[str]:
+        """What a reader must know before any result: an unfinished search, and lost records."""
+        lost = (
+            f"These files are missing or cut, so their trials are left out: {', '.join(self.lost)}."
+        )
+        return [text for text in (self.manifest.error, lost if self.lost else None) if text]
 
     def trial(self, trial_id: str | None = None) -> Record:
         """The trial of that id, or the best. Raises an error that says why there is none."""
@@ -65,6 +74,8 @@ class StoredRun:
             if trial_id not in self.records:
                 raise InputError(f"no trial {trial_id}; {hint(trial_id, list(self.records)[:30])}")
             return self.records[trial_id]
+        if self.lost and not self.manifest.winner:
+            raise Damaged(f"{self.warnings()[-1]} Name a trial with --trial")
         if self.best:
             return self.best
         if not self.front:
@@ -117,6 +128,7 @@ class StoredRun:
             found = [record for record in self.records.values() if record.kind == kind]
             status[f"{kind}_runs"] = [_as_json(r) | {"group": r.group} for r in found]
         extras = {"confirmation", "test", "audit", "notes", "ended", "error", "seconds"}
+        status["lost_files"] = self.lost
         return status | manifest.model_dump(include=extras)
 
 

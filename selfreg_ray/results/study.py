@@ -46,6 +46,8 @@ def suggest(trial: optuna.Trial, name: str, dimension: Dimension) -> Any:
 
 
 class Study:
+    failed_state = TrialState.FAIL
+
     def __init__(self, manifest: Manifest, trials: Iterable[Record], epochs: int = 1) -> None:
         """`epochs` is how many of a typical trial's come after its grace period."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -58,7 +60,9 @@ class Study:
             with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
                 sampler = optuna.samplers.TPESampler(
                     seed=seed,
-                    n_startup_trials=sorted([*RANDOM_TRIALS, search.trials // 4])[1],
+                    n_startup_trials=min(
+                        max(search.trials // 4, RANDOM_TRIALS[0]), RANDOM_TRIALS[1]
+                    ),
                     n_ei_candidates=CANDIDATES,
                     group=True,
                     multivariate=True,
@@ -102,15 +106,12 @@ class Study:
 
     def end(self, record: Record) -> None:
         trial = self._open.pop(record.id)
-        # A trial that diverged or broke a guard marks its region as infeasible. Told as failed,
-        # the sampler would learn nothing from it.
-        trial.set_constraint("guard", float(record.state in ("diverged", "rejected")))
+        trial.set_constraint("guard", float(record.state in ("diverged", "rejected", "failed")))
         if record.state == "complete":
             self.optuna.tell(trial, [record.metrics[o.name] or 0.0 for o in record.objectives])
         else:
-            self.optuna.tell(
-                trial, state=TrialState.FAIL if record.state == "failed" else TrialState.PRUNED
-            )
+            state = self.failed_state if record.state == "failed" else TrialState.PRUNED
+            self.optuna.tell(trial, state=state)
 
     def _replay(self, record: Record) -> None:
         self.begin(record, self.ask(record.params))

@@ -6,20 +6,24 @@ import io
 import logging
 import os
 import secrets
-import shutil
 import signal
 import site
+import subprocess
 import sys
 import tempfile
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import selfreg_ray
 from selfreg_ray.errors import InputError
-from selfreg_ray.methods.registry import is_built_in
+from selfreg_ray.methods.own_code import is_own
+from selfreg_ray.planning.preparation import own_backbones
+from selfreg_ray.runtime import private
+from selfreg_ray.spec.schema import Spec
 
 # Ray remembers a process's first token, so later searches in the same process reuse it.
 _TOKEN = secrets.token_hex(32)
@@ -28,7 +32,6 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
 }
 # Without the first, a node takes its routable address and listens on every interface.
 _PRIVATE = {
@@ -39,8 +42,13 @@ _PRIVATE = {
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
 }
-# glibc would hand each freed activation back to the kernel, and fault it in again a step later.
-WORKER_ENVIRONMENT = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+WORKER_ENVIRONMENT = {
+    # glibc would hand each freed activation back to the kernel, and fault it in a step later.
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    # A task that checks a node holds no card, and must still see them.
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+}
 
 
 @contextlib.contextmanager
@@ -57,44 +65,66 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
+@dataclass(frozen=True)
+class Connection:
+    # Whether other nodes may join, and those that are there may leave.
+    may_grow: bool
+    # For temporary files. It is removed however the driver ends.
+    folder: Path | None = None
+
+
+_ours: list[Connection] = []
+
+
 @contextlib.contextmanager
-def connected(address: str | None, method: str, log: io.StringIO) -> Iterator[None]:
+def connected(address: str | None, spec: Spec | None, log: io.StringIO) -> Iterator[Connection]:
     """Ray for the length of the block, with its messages in `log`.
 
     A Ray that the caller has started is used as it is, and left running.
     """
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         with chatter_to(log):
-            yield
+            yield _ours[-1] if _ours else Connection(may_grow=True)
         return
     with contextlib.ExitStack() as stack:
         stack.enter_context(
-            environment(_QUIET | ({} if address else _PRIVATE | WORKER_ENVIRONMENT))
+            environment(_QUIET | WORKER_ENVIRONMENT | ({} if address else _PRIVATE))
         )
         import ray
 
         stack.enter_context(chatter_to(log))
-        # The paths of Ray's sockets must be short.
-        folder = Path(tempfile.mkdtemp(prefix="selfreg-", dir="/tmp"))
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        folder = stack.enter_context(_watched_folder())
         stack.callback(ray.shutdown)
         options = {"log_to_driver": False, "configure_logging": False}
         on_termination = signal.getsignal(signal.SIGTERM)
         if address:
-            _join(address, method, options)
+            _join(address, spec, options)
         else:
             _start(folder, options)
         if callable(on_termination) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_termination)  # Ray has replaced the caller's.
-        yield
+        _ours.append(Connection(bool(address), folder))
+        stack.callback(_ours.pop)
+        yield _ours[-1]
+
+
+@contextlib.contextmanager
+def _watched_folder() -> Iterator[Path]:
+    # The paths of Ray's sockets must be short.
+    folder = tempfile.mkdtemp(prefix="selfreg-", dir="/tmp")
+    line = [sys.executable, "-P", str(Path(__file__).with_name("watchdog.py"))]
+    quiet: dict[str, Any] = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+    # In a session of its own, it is spared the signals that a terminal sends to the driver's.
+    with subprocess.Popen(
+        [*line, str(os.getpid()), folder], stdin=subprocess.PIPE, start_new_session=True, **quiet
+    ):
+        yield Path(folder)
 
 
 def _start(folder: Path, options: dict[str, Any]) -> None:
     import ray
-    from ray._private import ray_constants
 
-    # Ray reads this once, on import, which the caller may have done already.
-    ray_constants.ENABLE_RAY_CLUSTER = False
+    private.stay_on_loopback()
     # A head node asks the cloud metadata addresses where it runs, unless its home says so.
     (folder / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
     home = str(Path.home())
@@ -113,13 +143,11 @@ def _start(folder: Path, options: dict[str, Any]) -> None:
 
 def local_cpus() -> int:
     """Ray counts a container's CPUs, but not those that `taskset` or Slurm leave a process."""
-    from ray._private.utils import get_num_cpus
-
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else sys.maxsize
-    return max(1, min(allowed, int(get_num_cpus(override_docker_cpu_warning=True))))
+    return max(1, min(allowed, private.container_cpus()))
 
 
-def _join(address: str, method: str, options: dict[str, Any]) -> None:
+def _join(address: str, spec: Spec | None, options: dict[str, Any]) -> None:
     import ray
 
     if "://" in address:
@@ -129,18 +157,20 @@ def _join(address: str, method: str, options: dict[str, Any]) -> None:
         )
     runtime: dict[str, Any] = {}
     if "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ:  # A submitted job has brought these.
-        runtime = {"py_modules": shipped_modules(method), "env_vars": WORKER_ENVIRONMENT}
+        names = [spec.method, *own_backbones(spec.params)] if spec else []
+        runtime = {"py_modules": shipped_modules(names), "env_vars": WORKER_ENVIRONMENT}
     try:
         ray.init(address=address, runtime_env=runtime, **options)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise InputError(f"cannot join the Ray cluster at {address}: {error}") from None
 
 
-def shipped_modules(method: str | None) -> list[str]:
-    """What other nodes need a copy of: this package, and a `module:Class` method's."""
+def shipped_modules(names: list[str]) -> list[str]:
+    """What other nodes need a copy of: this package, and that of each `module:Name`."""
     modules = [selfreg_ray]
-    if method and not is_built_in(method) and ".py:" not in method:
-        modules.append(importlib.import_module(method.partition(":")[0].partition(".")[0]))
+    for name in names:
+        if is_own(name) and ".py:" not in name:
+            modules.append(importlib.import_module(name.partition(":")[0].partition(".")[0]))
     places = [next(iter(getattr(m, "__path__", [])), None) or m.__file__ for m in modules]
     return list(dict.fromkeys(map(str, places)))
 

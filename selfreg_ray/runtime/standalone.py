@@ -9,7 +9,7 @@ import ray.train
 
 from selfreg_ray.errors import SearchError
 from selfreg_ray.runtime.torch_trainer import train_workers
-from selfreg_ray.store.run import RunFolder
+from selfreg_ray.store.run import RunFolder, record_file
 from selfreg_ray.training.job import Job
 from selfreg_ray.training.loop import Loop
 
@@ -20,8 +20,8 @@ def train_jobs(config: dict[str, list[Job]]) -> None:
     with tempfile.TemporaryDirectory(prefix="selfreg-") as folder:
         if earlier := ray.train.get_checkpoint():
             earlier.to_directory(folder)
-        run = RunFolder(folder)
-        records = run.records()
+        run, names = RunFolder(folder), [job.record.id for job in config["jobs"]]
+        records = {name: run.record(name) for name in names if run.exists(record_file(name))}
         for job in config["jobs"]:
             record = records.setdefault(job.record.id, job.record)
             stages = {name: records[stage].weights or "" for name, stage in record.stages.items()}

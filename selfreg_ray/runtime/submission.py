@@ -14,6 +14,7 @@ from typing import Any
 from selfreg_ray.errors import InputError, SearchError
 from selfreg_ray.methods.own_code import read_source
 from selfreg_ray.methods.registry import load_method
+from selfreg_ray.planning.preparation import own_backbones
 from selfreg_ray.runtime.cluster import WORKER_ENVIRONMENT, chatter_to, environment, shipped_modules
 from selfreg_ray.spec.load import SpecLike, load_spec, locate, run_name
 from selfreg_ray.spec.ranges import canonical
@@ -35,13 +36,34 @@ def submit(
 
     The spec's data and `storage` are opened there, with the cluster's own credentials.
     """
-    loaded = load_spec(spec, overrides)
-    method, files = _portable(loaded.method)
-    file = f"specs/{run_name(spec, loaded)}.yaml"
-    moved = loaded.model_copy(update={"method": f"../{method}" if files else method})
-    files[file] = moved.model_dump_json(exclude_defaults=True)
     flags = {"storage": locate(storage), "name": name, "trials": trials}
-    return _start(address, ["search", file, *_flags(flags)], loaded.method, files, detach)
+    return _send("search", spec, overrides, flags, address, detach)
+
+
+def submit_check(
+    spec: SpecLike, *, address: str, storage: Place, overrides: Mapping[str, Any] | None = None
+) -> str:
+    """Runs `selfreg check` on the cluster's head, and shows what it prints."""
+    return _send("check", spec, overrides, {"storage": locate(storage)}, address, detach=False)
+
+
+def _send(
+    command: str,
+    spec: SpecLike,
+    overrides: Mapping[str, Any] | None,
+    flags: Mapping[str, object],
+    address: str,
+    detach: bool,
+) -> str:
+    loaded = load_spec(spec, overrides)
+    load_method(loaded.method)
+    names = [loaded.method, *own_backbones(loaded.params)]
+    portable, files = _portable(names)
+    text = loaded.model_dump_json(exclude_defaults=True)
+    for name, moved in portable.items():
+        text = text.replace(canonical(name), canonical(f"../{moved}"))
+    files[file := f"specs/{run_name(spec, loaded)}.yaml"] = text
+    return _start(address, [command, file, *_flags(flags)], names, files, detach)
 
 
 def submit_resume(
@@ -51,14 +73,24 @@ def submit_resume(
     trials: int | None = None,
     overrides: Mapping[str, Any] | None = None,
     method: str | None = None,
+    backbone: str | None = None,
+    accept_changes: bool = False,
+    accept_loss: bool = False,
     detach: bool = False,
 ) -> str:
     """Goes on with a run as a new job, and returns the job's id."""
-    portable, files = _portable(method) if method else (None, {})
-    words = ["resume", locate(run), *_flags({"trials": trials, "method": portable})]
+    backbones = backbone.split(",") if backbone else []
+    names = [*filter(None, [method]), *backbones]
+    portable, files = _portable(names)
+    own = {
+        "method": method and portable.get(method, method),
+        "backbone": ",".join(portable.get(name, name) for name in backbones) or None,
+    }
+    words = ["resume", locate(run), *_flags({"trials": trials, **own})]
+    words += ["--accept-changes"] * accept_changes + ["--accept-loss"] * accept_loss
     for key, value in (overrides or {}).items():
         words.append(f"--set={key}={canonical(locate(value) if '://' in str(value) else value)}")
-    return _start(address, words, method, files, detach)
+    return _start(address, words, names, files, detach)
 
 
 def stop(job: str, *, address: str) -> None:
@@ -93,18 +125,19 @@ def _flags(values: Mapping[str, object]) -> list[str]:
     return [f"--{flag}={value}" for flag, value in values.items() if value is not None]
 
 
-def _portable(method: str) -> tuple[str, dict[str, str]]:
-    """The method's name in the job's folder, and the file that must be there for it."""
-    source = read_source(method)
-    load_method(method, source)
-    if source is None:
-        return method, {}
-    file, _, name = method.rpartition(":")
-    return f"method/{Path(file).name}:{name}", {f"method/{Path(file).name}": source}
+def _portable(names: list[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """What each `FILE.py:Name` is called in the job's folder, and the files that must be there."""
+    portable, files = {}, {}
+    for number, name in enumerate(names):
+        if (source := read_source(name)) is not None:
+            file, _, attribute = name.rpartition(":")
+            moved = f"own-{number}/{Path(file).name}"
+            portable[name], files[moved] = f"{moved}:{attribute}", source
+    return portable, files
 
 
 def _start(
-    address: str, words: list[str], method: str | None, files: dict[str, str], detach: bool
+    address: str, words: list[str], names: list[str], files: dict[str, str], detach: bool
 ) -> str:
     with _client(address) as client, tempfile.TemporaryDirectory() as folder:
         for name, text in files.items():
@@ -113,7 +146,7 @@ def _start(
         job: str = client.submit_job(
             entrypoint=shlex.join(["python", "-m", "selfreg_ray", *words, "--address=auto"]),
             runtime_env={
-                "py_modules": shipped_modules(method),
+                "py_modules": shipped_modules(names),
                 "excludes": ["__pycache__"],
                 "env_vars": WORKER_ENVIRONMENT,
                 **({"working_dir": folder} if files else {}),

@@ -57,7 +57,15 @@ def parse_yaml(text: str | bytes) -> Any:
     yaml = YAML(typ="safe", pure=True)
     yaml.max_depth = MAX_DEPTH
     try:
+        if (node := yaml.compose(text)) is not None:
+            _expanded_size(node, {})
         return yaml.load(text)
+    except (ValueError, OverflowError) as error:
+        raise InputError(
+            f"a date or a number is not valid ({error}); quote it if it is text"
+        ) from None
+    except RecursionError:
+        raise InputError("an alias holds itself, or aliases are nested too deeply") from None
     except YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
         if "depth" in str(problem):
@@ -67,6 +75,24 @@ def parse_yaml(text: str | bytes) -> Any:
         elif "duplicate key" in str(problem):
             problem = f"{problem}; keep one"
         raise InputError(f"line {mark.line + 1}: {problem}" if mark else str(problem)) from None
+
+
+def _expanded_size(node: Any, known: dict[int, tuple[int, int]]) -> tuple[int, int]:
+    """The values and characters that a node has once aliases and merges are written out."""
+    if id(node) not in known:
+        if isinstance(node.value, str):
+            return 1, len(node.value)
+        children = [
+            part for item in node.value for part in (item if type(item) is tuple else [item])
+        ]
+        sizes = [(1, 0), *(_expanded_size(child, known) for child in children)]
+        values, characters = known[id(node)] = sum(n for n, _ in sizes), sum(n for _, n in sizes)
+        if values > 2 * MAX_VALUES or characters > MAX_BYTES:
+            raise InputError(
+                f"past the limit of {MAX_VALUES:,} values or {MAX_BYTES:,} characters, with its "
+                "aliases written out"
+            )
+    return known[id(node)]
 
 
 def parse_overrides(assignments: list[str]) -> dict[str, Any]:

@@ -105,6 +105,10 @@ class Search(Section):
     keep: int = setting(5, "Best trials whose weights are kept.", ge=1)
     audit: int = setting(20, "With data.test, further trials kept until they are scored.", ge=0)
     checkpoint_every: Duration = setting(300, "Longest time between checkpoints within an epoch.")
+    patience: Duration = setting(1800, "Longest wait for a node, the storage or the data.")
+    stall: Duration = setting(
+        120, "Time without progress that ends an idle training. A busy one gets 30 times that."
+    )
 
 
 class Resources(Section):

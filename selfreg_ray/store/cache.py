@@ -9,6 +9,7 @@ import fcntl
 import os
 import shutil
 import weakref
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -72,12 +73,24 @@ class Entry:
         return True
 
     def put(self, name: str, content: bytes) -> None:
-        """Keeps a file if there is room. Readers must notice one that was left unfinished."""
+        """Keeps a file, after a checksum, if there is room."""
         with contextlib.suppress(OSError):
-            if self.reserve(name, len(content)):
+            if self.reserve(name, 4 + len(content)):
                 with (self.path / name).open("r+b") as file:
-                    file.write(content)
+                    file.writelines([checksum(content), content])
                     file.truncate()
+
+    def get(self, name: str) -> bytes | None:
+        """What `put` kept, unless it is gone, unfinished or damaged."""
+        with contextlib.suppress(OSError), (self.path / name).open("rb") as file:
+            stored, content = file.read(4), file.read()
+            return content if stored == checksum(content) else None
+        return None
+
+
+def checksum(content: bytes | memoryview) -> bytes:
+    """Four bytes, and never all zero, which is what an unwritten part of a file reads as."""
+    return (zlib.crc32(content) | 1).to_bytes(4)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,8 @@ import contextlib
 import errno
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,15 @@ import fsspec
 import tenacity
 from fsspec.implementations.local import LocalFileSystem
 
-from selfreg_ray.errors import InputError
+from selfreg_ray.errors import Denied, InputError, Outage
+from selfreg_ray.notices import notify
 from selfreg_ray.spec.load import locate
 
-OUTAGE_SECONDS = 600
 _EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
-_LASTING = (FileNotFoundError, FileExistsError, PermissionError, NotADirectoryError)
+# A full disk, and a network disk that is away.
+PASSING_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.ENOTCONN)
+_LASTING = (FileNotFoundError, FileExistsError, NotADirectoryError, InputError, Denied, Outage)
+_NO_CREDENTIALS = ("NoCredentialsError", "ClientAuthenticationError", "RefreshError")
 
 
 def open_url(url: str) -> tuple[Any, str]:
@@ -43,41 +47,104 @@ def is_local(fs: Any) -> bool:
     return isinstance(fs, LocalFileSystem)
 
 
+def kind_of(fs: Any, path: str) -> str | None:
+    """file, directory or None. fsspec's `exists` would also say no to a refusal or an outage."""
+    if is_local(fs):
+        return "directory" if os.path.isdir(path) else "file" if os.path.exists(path) else None
+    try:
+        return "directory" if fs.info(path)["type"] == "directory" else "file"
+    except FileNotFoundError:
+        return None
+
+
+@contextlib.contextmanager
+def reaching(url: str) -> Iterator[None]:
+    """Turns the many exceptions of the cloud clients into `Denied` and `Outage`."""
+    try:
+        yield
+    except _LASTING:
+        raise
+    except Exception as error:
+        if "://" not in url or url.startswith(("file://", "generated://")):
+            if getattr(error, "errno", None) not in PASSING_ERRNOS:
+                raise
+        elif _is_refusal(error):
+            reason = str(error).strip().partition("\n")[0]
+            raise Denied(
+                f"{url}: access is denied; check this machine's credentials and their rights "
+                f"({reason})"
+            ) from None
+        raise Outage(f"{url}: {str(error) or type(error).__name__}") from None
+
+
+def _is_refusal(error: Exception) -> bool:
+    status = getattr(error, "status_code", None) or getattr(error, "code", None)
+    return (
+        isinstance(error, PermissionError)
+        or status in (401, 403)
+        or type(error).__name__ in _NO_CREDENTIALS
+        or str(error).startswith("Forbidden")  # gcsfs raises a plain OSError.
+    )
+
+
 class Folder:
     """Files under one URL. A reader sees a file's old content or its new one, never a part.
 
-    A `patient` folder waits out a storage outage; others fail at once, as a person at a prompt
-    would want.
+    With a `patience` in seconds, the folder must exist, and an outage is waited out for so long.
+    Otherwise it fails at once, as a person at a prompt would want.
     """
 
-    def __init__(self, url: str | os.PathLike[str], patient: bool = False) -> None:
+    def __init__(self, url: str | os.PathLike[str], patience: float | None = None) -> None:
         self.url = locate(url).rstrip("/") or "/"
         self.fs, self.root = open_url(self.url)
         self.local = is_local(self.fs)
-        self.patient = patient
+        self.patience = patience
 
     def path(self, name: str) -> str:
         if name.startswith("/") or ".." in name.replace("\\", "/").split("/"):
             raise InputError(f"{self.url}: the path '{name}' leaves the folder")
         return f"{self.root}/{name}"
 
-    def read(self, name: str) -> bytes:
-        return bytes(self._retry(lambda: self.fs.cat_file(self.path(name))))
+    def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
+        return bytes(self._retry(lambda: self.fs.cat_file(self.path(name), start=start, end=end)))
 
     def read_many(self, names: list[str]) -> list[bytes]:
-        if self.local or not names:
+        """fsspec's own `cat` would read a name such as `lr[1]` as a pattern."""
+        if self.local:
             return [self.read(name) for name in names]
-        paths = [self.path(name) for name in names]
-        found = self._retry(lambda: self.fs.cat(paths))
-        return [found[path] for path in paths]
+
+        def at_once() -> list[bytes]:
+            with ThreadPoolExecutor(16) as pool:
+                return list(pool.map(self.fs.cat_file, map(self.path, names)))
+
+        return self._retry(at_once)
+
+    def kind(self, name: str = "") -> str | None:
+        return self._retry(lambda: kind_of(self.fs, self.path(name).rstrip("/") or "/"))
 
     def exists(self, name: str) -> bool:
-        return bool(self._retry(lambda: self.fs.exists(self.path(name))))
+        return self.kind(name) is not None
+
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        """Every file below `folder`, relative to this one, with its size in bytes."""
+
+        def listed() -> dict[str, int]:
+            if not self.local:
+                found = self.fs.find(self.path(folder), detail=True)
+                return {path: info["size"] for path, info in found.items()}
+            sizes = {}
+            for parent, _, names in os.walk(self.path(folder)):
+                for name in names:
+                    path = os.path.join(parent, name)
+                    with contextlib.suppress(FileNotFoundError):  # Its writer has moved on.
+                        sizes[path] = os.path.getsize(path)
+            return sizes
+
+        start = len(self.root.rstrip("/")) + 1
+        return {path[start:].lstrip("/"): n for path, n in sorted(self._retry(listed).items())}
 
     def names(self, folder: str = "") -> list[str]:
-        """Every file below `folder`, relative to this one."""
-        paths = self._retry(lambda: self.fs.find(self.path(folder)))
-        return [path[len(self.root) + 1 :] for path in paths]
+        return list(self.sizes(folder))
 
     def write(self, name: str, content: bytes, exclusive: bool = False) -> None:
         """With `exclusive`, raises `FileExistsError` rather than replace a file."""
@@ -93,21 +160,26 @@ class Folder:
             self._retry(lambda: self.fs.rm_file(self.path(name)))
 
     def _retry[T](self, action: Callable[[], T]) -> T:
-        if not self.patient:
-            return action()
+        def attempt() -> T:
+            # Writing would make the folder again, beside a disk that is only unmounted.
+            if self.patience is not None and self.local and not os.path.isdir(self.root):
+                raise Outage(f"{self.url} is not there")
+            with reaching(self.url):
+                return action()
+
+        def say(state: tenacity.RetryCallState) -> None:
+            notify("waiting for the storage", str(state.outcome and state.outcome.exception()))
+
+        if not self.patience:
+            return attempt()
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(self._may_pass),
-            wait=tenacity.wait_exponential(multiplier=0.2, max=10),
-            stop=tenacity.stop_after_delay(OUTAGE_SECONDS),
+            retry=tenacity.retry_if_exception_type(Outage),
+            wait=tenacity.wait_exponential(multiplier=0.2, max=3),
+            stop=tenacity.stop_after_delay(self.patience),
+            before_sleep=say,
             reraise=True,
         )
-        return retrying(action)
-
-    def _may_pass(self, error: BaseException) -> bool:
-        if self.local:
-            return getattr(error, "errno", None) in (errno.ENOSPC, errno.EIO, errno.ESTALE)
-        # Each cloud client has exception classes of its own for a lost connection.
-        return isinstance(error, Exception) and not isinstance(error, (*_LASTING, InputError))
+        return retrying(attempt)
 
 
 def _write_local(path: Path, content: bytes, exclusive: bool) -> None:
@@ -118,6 +190,8 @@ def _write_local(path: Path, content: bytes, exclusive: bool) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        (os.link if exclusive else os.replace)(partial, path)
+        if exclusive:  # A hard link would do this in one step, but mounted buckets have none.
+            path.touch(exist_ok=False)
+        os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 import psutil
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from selfreg_ray.errors import InputError, SearchError
 from selfreg_ray.store.files import Folder
@@ -27,6 +27,7 @@ class Holder(BaseModel):
     pid: int
     started: float
     renewed: float
+    released: bool = False
 
     @property
     def here(self) -> bool:
@@ -34,6 +35,8 @@ class Holder(BaseModel):
 
     @property
     def alive(self) -> bool:
+        if self.released:
+            return False
         if not self.here:
             return time.time() - self.renewed < EXPIRE_SECONDS
         try:
@@ -53,10 +56,13 @@ def _process_space() -> str:
 
 
 def _newest(folder: Folder) -> tuple[int, Holder | None]:
+    """The latest term, and its holder unless that file is damaged."""
     terms = [int(Path(n).stem) for n in folder.names("lease") if Path(n).stem.isdigit()]
-    if terms:
-        with contextlib.suppress(FileNotFoundError):
+    for _ in range(2 if terms else 0):
+        try:
             return max(terms), Holder.model_validate_json(folder.read(f"lease/{max(terms)}.json"))
+        except (FileNotFoundError, ValidationError):
+            time.sleep(0.1)  # A new term's file is empty for an instant.
     return max(terms, default=0), None
 
 
@@ -70,6 +76,7 @@ class Lease:
 
     def __init__(self, folder: Folder, say: Callable[[str], None]) -> None:
         self._folder, self._say = folder, say
+        self._at_once = Folder(folder.url, patience=0)
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._renew, daemon=True)
         self._lost = False
@@ -93,7 +100,7 @@ class Lease:
             raise InputError(f"{busy}, process {holder.pid} on {holder.host}; stop that one first")
         self._term = term + 1
         try:
-            self._write(exclusive=True)
+            self._write(self._folder, exclusive=True)
         except FileExistsError:
             raise InputError(busy) from None
         self._folder.remove(f"lease/{term}.json")
@@ -101,31 +108,33 @@ class Lease:
         return self
 
     def __exit__(self, *_: object) -> None:
+        """The file stays, so that no term comes twice. If it cannot be marked, it expires."""
         self._released.set()
-        self._renewer.join()
-        self._folder.remove(f"lease/{self._term}.json")
+        self._renewer.join(2)
+        with contextlib.suppress(OSError):
+            if not self._lost and not self._superseded(self._at_once):
+                self._write(self._at_once, released=True)
 
     def check(self) -> None:
         """Called before each write: a driver that slept past its lease must not write."""
         if time.time() - self._holder.renewed > EXPIRE_SECONDS:
-            self._lost = self._superseded()
+            self._lost = self._superseded(self._folder)
         if self._lost:
             raise SearchError(f"another driver has taken over {self._folder.url}")
 
-    def _superseded(self) -> bool:
-        term, holder = _newest(self._folder)
-        return term != self._term or holder is None or holder.started != self._holder.started
+    def _superseded(self, folder: Folder) -> bool:
+        term, holder = _newest(folder)
+        other = holder is not None and holder.started != self._holder.started
+        return term > self._term or (term == self._term and other)
 
-    def _write(self, exclusive: bool = False) -> None:
-        renewed = self._holder.model_copy(update={"renewed": time.time()})
-        self._folder.write(
-            f"lease/{self._term}.json", renewed.model_dump_json().encode(), exclusive
-        )
+    def _write(self, folder: Folder, exclusive: bool = False, released: bool = False) -> None:
+        renewed = self._holder.model_copy(update={"renewed": time.time(), "released": released})
+        folder.write(f"lease/{self._term}.json", renewed.model_dump_json().encode(), exclusive)
         self._holder = renewed
 
     def _renew(self) -> None:
-        while not self._released.wait(RENEW_SECONDS):
-            if self._superseded():
-                self._lost = True
-                return
-            self._write()
+        while not self._released.wait(RENEW_SECONDS) and not self._lost:
+            with contextlib.suppress(OSError):  # The next round makes up for a lost one.
+                self._lost = self._superseded(self._at_once)
+                if not self._lost and not self._released.is_set():
+                    self._write(self._at_once)

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from selfreg_ray.spec.schema import Spec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # None stands for NaN and infinity, which JSON cannot hold.
 Metrics = dict[str, float | None]
@@ -63,6 +63,8 @@ class Record(BaseModel):
     objectives: list[Objective]
     # The name that the method knows a shared stage by, to that stage's record.
     stages: dict[str, str] = {}
+    # For a stage, a digest of all that decides its result.
+    key: str | None = None
     # Epochs that must pass before the trial may be stopped early.
     grace: int = 0
     state: State = "pending"
@@ -173,6 +175,10 @@ class Manifest(BaseModel):
     defaults: str | None = None
     # Trials that had begun when this was written, by which a reader sees that records are missing.
     trials: int = 0
+    # The ids of trials whose records the user has accepted as lost.
+    given_up: list[str] = []
+    # Digests of the user's own code and files of weights, by what the spec calls them.
+    code: dict[str, str] = {}
     # Counts extensions, so that each is confirmed on seeds that have chosen nothing yet.
     round: int = 0
     winner: str | None = None

@@ -2,23 +2,36 @@
 
 import contextlib
 import json
-import os
 import re
-import zlib
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from pydantic import TypeAdapter, ValidationError
 
-from selfreg_ray.errors import InputError
+from selfreg_ray.errors import Damaged, InputError
 from selfreg_ray.seeds import digest
 from selfreg_ray.store.cache import Entry
 from selfreg_ray.store.files import Folder
 from selfreg_ray.store.records import FORMAT_VERSION, Manifest, Record
 
+# Where the nodes of a cluster pass each other what they have computed, until the search ends.
+EXCHANGE = "shared"
 _MANIFEST = "run.json"
 _INDEX = "index.json"
 _RECORDS = TypeAdapter(list[Record])
+_RECORD = re.compile(r"records/(\d{4,}|[^/.]+-(seed\d+|[0-9a-f]{8}))\.json")
 _CHECKPOINT = re.compile(r"checkpoints/([^/]+)/((epoch|step)-\d+\.safetensors|\.\w{32}\.partial)")
+_EXCHANGED = re.compile(rf"{EXCHANGE}/[0-9a-f]{{32}}/(\w+|\.\w{{32}}\.partial)")
+
+
+@dataclass(frozen=True)
+class Contents:
+    # Oldest first.
+    records: dict[str, Record]
+    # Files of records that are cut, or that the run's other files show to be missing.
+    lost: list[str]
+    # Records that only the index still has whole.
+    salvaged: list[Record]
 
 
 class RunFolder(Folder):
@@ -42,62 +55,74 @@ class RunFolder(Folder):
                 f"{self.url} is not a run: it has no {_MANIFEST}. Name the folder that "
                 "`selfreg search` printed, such as runs/quickstart"
             ) from None
-        except (ValueError, KeyError) as error:
-            raise InputError(f"{self.url}/{_MANIFEST} is damaged: {error}") from None
+        except (ValueError, KeyError, TypeError) as error:
+            raise Damaged(f"{self.url}/{_MANIFEST} is damaged: {error}") from None
 
     def save_manifest(self, manifest: Manifest) -> None:
         self.write(_MANIFEST, manifest.model_dump_json(indent=1).encode())
 
-    def records(self, indexed: bool = True) -> dict[str, Record]:
-        """Every record, oldest first. Finished ones come from the index in one request."""
-        try:
-            use_index = indexed and self.exists(_INDEX)
-            records = _RECORDS.validate_json(self.read(_INDEX)) if use_index else []
-            known = {_record_name(record.id) for record in records}
-            rest = [n for n in self.names("records") if n.endswith(".json") and n not in known]
-            rest = [name for name in rest if not os.path.basename(name).startswith(".")]
-            records += [Record.model_validate_json(text) for text in self.read_many(rest)]
-        except ValidationError as error:
-            raise InputError(f"{self.url} has a damaged record: {error}") from None
-        return {record.id: record for record in sorted(records, key=lambda r: (r.created, r.id))}
+    def contents(self, manifest: Manifest, every_file: bool = False) -> Contents:
+        """Unless `every_file` is to be read, finished records come from the index in one go."""
+        # Listed first, as a search that is running writes a record before its checkpoints.
+        expected = set(self.checkpoints().values())
+        indexed: dict[str, Record] = {}
+        with contextlib.suppress(FileNotFoundError, ValidationError):  # It is only a copy.
+            indexed = {record.id: record for record in _RECORDS.validate_json(self.read(_INDEX))}
+        listed = [match[1] for match in map(_RECORD.fullmatch, self.names("records")) if match]
+        wanted = [name for name in listed if every_file or name not in indexed]
+        found = {}
+        for content in self.read_many([record_file(name) for name in wanted]):
+            with contextlib.suppress(ValidationError):
+                record = Record.model_validate_json(content)
+                found[record.id] = record
+        records = sorted((indexed | found).values(), key=lambda record: (record.created, record.id))
+        numbers = [int(record.id) + 1 for record in records if record.kind == "trial"]
+        expected |= {*listed, *filter(None, [manifest.winner])}
+        expected |= {stage for record in records for stage in record.stages.values()}
+        # Trials that were given up as lost leave gaps, which are the first to be drawn again.
+        begun = {trial_id(number) for number in range(max(manifest.trials, *numbers, 0))}
+        expected |= begun.difference(manifest.given_up)
+        return Contents(
+            records={record.id: record for record in records},
+            lost=sorted(map(record_file, expected - indexed.keys() - found.keys())),
+            salvaged=[r for name, r in indexed.items() if every_file and name not in found],
+        )
 
     def checkpoints(self) -> dict[str, str]:
         """Each file under `checkpoints/` that is named as we name ours, with its record's id."""
         matches = map(_CHECKPOINT.fullmatch, self.names("checkpoints"))
         return {match[0]: match[1] for match in matches if match}
 
-    def missing(self, manifest: Manifest, records: dict[str, Record]) -> list[str]:
-        """The records and best weights that the run's other files show it to have had."""
-        checkpoints = self.checkpoints()
-        numbers = [int(record.id) + 1 for record in records.values() if record.kind == "trial"]
-        expected = {trial_id(number) for number in range(max(manifest.trials, *numbers, 0))}
-        expected |= {*checkpoints.values(), *filter(None, [manifest.winner])}
-        expected |= {stage for record in records.values() for stage in record.stages.values()}
-        weights = {record.weights for record in records.values() if record.weights}
-        return sorted(map(_record_name, expected - records.keys())) + sorted(
-            weights - checkpoints.keys()
-        )
+    def exchanged(self) -> list[str]:
+        return list(filter(_EXCHANGED.fullmatch, self.names(EXCHANGE)))
 
     def record(self, record_id: str) -> Record:
-        return Record.model_validate_json(self.read(_record_name(record_id)))
+        try:
+            return Record.model_validate_json(self.read_stored(record_file(record_id)))
+        except ValidationError:
+            raise Damaged(f"{self.url}/{record_file(record_id)} is damaged") from None
 
     def save(self, record: Record) -> None:
-        self.write(_record_name(record.id), record.model_dump_json().encode())
+        self.write(record_file(record.id), record.model_dump_json().encode())
 
     def save_index(self, records: Iterable[Record]) -> None:
         self.write(_INDEX, _RECORDS.dump_json([record for record in records if record.finished]))
 
-    def read_cached(self, name: str) -> bytes:
-        """A checkpoint that many trials read, fetched once for this node."""
-        if self.local:
+    def read_stored(self, name: str) -> bytes:
+        """A file that a record names."""
+        try:
             return self.read(name)
-        entry = Entry("artifacts", digest(self.url, self.manifest().created, name))
-        with contextlib.suppress(FileNotFoundError):
-            kept = (entry.path / "file").read_bytes()
-            if kept[:4] == zlib.crc32(kept[4:]).to_bytes(4) and kept[4:]:
-                return kept[4:]
-        content = self.read(name)
-        entry.put("file", zlib.crc32(content).to_bytes(4) + content)
+        except FileNotFoundError:
+            raise Damaged(f"{self.url}/{name} is missing") from None
+
+    def read_cached(self, name: str, created: float) -> bytes:
+        """A file that many trials read, fetched once for this node. `created` is the run's."""
+        if self.local:
+            return self.read_stored(name)
+        entry = Entry("artifacts", digest(self.url, created, name))
+        if (content := entry.get("file")) is None:
+            content = self.read_stored(name)
+            entry.put("file", content)
         return content
 
 
@@ -105,5 +130,5 @@ def trial_id(number: int) -> str:
     return f"{number:04d}"
 
 
-def _record_name(record_id: str) -> str:
+def record_file(record_id: str) -> str:
     return f"records/{record_id}.json"

@@ -1,6 +1,7 @@
 """Models and training state as safetensors. Nothing is pickled."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import safetensors.torch
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from selfreg_ray.errors import InputError
+from selfreg_ray.errors import Damaged, InputError
 from selfreg_ray.methods import Method, Model
 from selfreg_ray.methods.backbones import fixed_seed
 from selfreg_ray.methods.classifier import Classifier
@@ -16,8 +17,10 @@ from selfreg_ray.methods.context import place
 from selfreg_ray.methods.fixed import Split, Trunk
 from selfreg_ray.methods.registry import model_type
 from selfreg_ray.store.files import Folder
+from selfreg_ray.store.run import RunFolder
 from selfreg_ray.store.tensors import model_header, trunk_file
 
+_MODULE_FIELDS = frozenset(vars(nn.Module()))
 # Trunks that this process has read, which every model of a search then shares.
 _splits: dict[tuple[str, torch.device], Split] = {}
 
@@ -41,11 +44,18 @@ def store_trunk(model: Model, run: Folder) -> None:
             run.write(name, _dump(model.trunk.state_dict(), None))
 
 
-def restore_model(content: bytes, device: torch.device, run: Folder | None = None) -> Model:
-    """`run` is where the model's trunk is, if the file only names it."""
-    tensors = _load(content, "the model's file")
+def read_model(run: RunFolder, name: str, device: torch.device) -> Model:
+    return restore_model(run.read_stored(name), device, run, name)
+
+
+def restore_model(
+    content: bytes, device: torch.device, run: RunFolder | None = None, name: str = ""
+) -> Model:
+    """`content` is the file `name` of `run`, which also holds the trunk if the file names one."""
+    label = f"{run.url}/{name}" if run else "the model's file"
+    tensors = _load(content, label)
     if not (header := model_header(content)):
-        raise InputError("the model's file is not one of ours")
+        raise InputError(f"{label} is not one of our models")
     key = header.get("trunk", ""), device
     known: dict[str, Any] = {"split": _splits[key]} if key in _splits else {}
     with fixed_seed():  # Leaves the caller's random state alone.
@@ -53,7 +63,7 @@ def restore_model(content: bytes, device: torch.device, run: Folder | None = Non
     if key[0] and not known:
         assert run
         name = trunk_file(key[0])
-        model.trunk.load_state_dict(_load(run.read(name), f"{run.url}/{name}"))
+        model.trunk.load_state_dict(_load(run.read_stored(name), f"{run.url}/{name}"))
         _splits.clear()
         _splits[key] = model.split
     if key[0]:
@@ -67,7 +77,7 @@ def _load(content: bytes, name: str) -> dict[str, Tensor]:
     try:
         return safetensors.torch.load(content)
     except safetensors.SafetensorError as error:
-        raise InputError(f"{name} is damaged: {error}") from None
+        raise Damaged(f"{name} is damaged: {error}") from None
 
 
 def _trained_state(module: nn.Module) -> dict[str, Tensor]:
@@ -83,7 +93,7 @@ def _load_trained(module: nn.Module, tensors: dict[str, Tensor]) -> None:
 
 def dump_state(method: Method[Any]) -> bytes:
     tensors = {f"module/{key}": value for key, value in _trained_state(method).items()}
-    for name, optimizer in _optimizers(method).items():
+    for name, optimizer in optimizers(method).items():
         for index, state in optimizer.state_dict()["state"].items():
             for key, value in state.items():
                 if value is not None:
@@ -97,7 +107,7 @@ def restore_state(method: Method[Any], tensors: dict[str, Tensor]) -> None:
         group, _, key = path.partition("/")
         groups.setdefault(group, {})[key] = tensor
     _load_trained(method, groups.get("module", {}))
-    for name, optimizer in _optimizers(method).items():
+    for name, optimizer in optimizers(method).items():
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         state: dict[int, dict[str, Tensor]] = {}
         for path, tensor in groups.get(name, {}).items():
@@ -110,8 +120,30 @@ def restore_state(method: Method[Any], tensors: dict[str, Tensor]) -> None:
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
 
-def _optimizers(method: Method[Any]) -> dict[str, Optimizer]:
-    return {name: value for name, value in vars(method).items() if isinstance(value, Optimizer)}
+def optimizers(method: Method[Any]) -> dict[str, Optimizer]:
+    """Every optimizer among the attributes of the method and its modules, also in containers."""
+    found: dict[str, Optimizer] = {}
+
+    def visit(name: str, value: Any) -> None:
+        if isinstance(value, Optimizer) and value not in found.values():
+            found[name] = value
+        elif isinstance(value, dict | list | tuple) and name.count(".") < 8:
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                if isinstance(item, Optimizer | dict | list | tuple):
+                    visit(f"{name}.{key}".replace("/", "."), item)
+
+    for path, module in _trained_modules(method):
+        for name, value in vars(module).items():
+            if isinstance(value, Optimizer) or name not in _MODULE_FIELDS:
+                visit(f"{path}{name}", value)
+    return found
+
+
+def _trained_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    yield path, module
+    for name, child in module.named_children():
+        if not isinstance(child, Trunk):
+            yield from _trained_modules(child, f"{path}{name}.")
 
 
 def _dump(tensors: dict[str, Tensor], header: dict[str, str] | None) -> bytes:

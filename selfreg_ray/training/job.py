@@ -1,11 +1,12 @@
-"""What a worker is asked to do, and what it reports back. Importing this loads no torch."""
+"""What a worker is asked to do. Importing this loads no torch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from selfreg_ray.seeds import derive_seed
 from selfreg_ray.spec.schema import Data, Resources
-from selfreg_ray.store.records import Epoch, Fingerprint, Metrics, Objective, Record, State
+from selfreg_ray.store.records import Fingerprint, Record
+from selfreg_ray.store.run import RunFolder
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,56 +26,36 @@ class Job:
     resources: Resources
     gpus: float
     checkpoint_every: float
+    patience: float
+    # When the run was created, which tells it from an earlier one at the same place.
+    created: float = 0
     # Score the record's kept model on the test set, instead of training.
     scoring: bool = False
     # While scoring, also store features of the source and test images for plots.
     embedding: bool = False
+    # From 1 for a job that only sets up as another does, to take over part of its shared work.
+    helper: int = 0
+    # Nodes that it must not run on.
+    avoid: tuple[str, ...] = ()
+    # Other nodes may take part, so shared work is passed through the run's folder.
+    on_cluster: bool = False
+
+    @property
+    def key(self) -> str:
+        return self.record.id + f"+{self.helper}" * bool(self.helper)
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.run, self.patience)
 
     @property
     def on_train(self) -> bool:
-        return self.resources.on_train and not self.scoring
+        return self.resources.on_train and not self.scoring and not self.helper
 
     @property
     def mark(self) -> float:
-        """A few bytes of memory that its workers reserve, by which the reservation is found."""
+        """Bytes of memory that each of its Ray Train workers asks for.
+
+        Ray Train does not name its placement group, so the group is found again by this number.
+        """
         return 1 + derive_seed(self.run, self.record.id) % 2**22
-
-
-@dataclass(repr=False)
-class Report:
-    """Progress since the last report. `epoch` is None for a checkpoint within an epoch."""
-
-    step: int = 0
-    seconds: float = 0
-    epoch: Epoch | None = None
-    # Paths in the run's folder. The report is passed on only once `files` are stored.
-    weights: str | None = None
-    checkpoint: str | None = None
-    files: dict[str, bytes] = field(default_factory=dict)
-    # PNG files and histogram counts, by tag.
-    pictures: dict[str, bytes | list[float]] = field(default_factory=dict)
-    gpu_memory: float = 0
-    test: Metrics | None = None
-    test_metric: Objective | None = None
-    # Set in the last report.
-    state: State | None = None
-    reason: str | None = None
-    # For a failure: the traceback, and whether another attempt may go better.
-    details: str | None = None
-    out_of_memory: bool = False
-    interrupted: bool = False
-    bad_input: bool = False
-
-    def apply(self, record: Record) -> list[str]:
-        """Moves the record on, and returns the files that it no longer names."""
-        before = [record.weights, record.checkpoint]
-        record.seconds += self.seconds
-        record.gpu_memory = max(record.gpu_memory, self.gpu_memory)
-        if self.epoch:
-            record.history.append(self.epoch)
-        if self.epoch and self.epoch.is_best:
-            record.best_epoch, record.weights = record.epochs - 1, self.weights
-        if self.state != "failed":
-            record.step, record.checkpoint = self.step, self.checkpoint
-        record.state, record.reason = self.state or "running", self.reason
-        return [name for name in before if name and name not in (record.weights, record.checkpoint)]

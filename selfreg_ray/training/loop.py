@@ -11,10 +11,12 @@ from selfreg_ray.data.png import grid, to_png
 from selfreg_ray.errors import InputError
 from selfreg_ray.methods import Method, Step
 from selfreg_ray.methods.workers import Workers
+from selfreg_ray.notices import pulse
 from selfreg_ray.seeds import derive_seed
 from selfreg_ray.store.records import Epoch, dominates, finite
-from selfreg_ray.training.checkpoint import dump_model, dump_state
-from selfreg_ray.training.job import Job, Report
+from selfreg_ray.training.checkpoint import dump_model, dump_state, optimizers
+from selfreg_ray.training.job import Job
+from selfreg_ray.training.reports import Trained
 from selfreg_ray.training.setup import autocast, build, peak_gpu_memory, resume
 
 # Reading a loss waits for the card, and workers must agree to stop, so both happen this seldom.
@@ -39,11 +41,12 @@ class Loop:
         self.total_steps: int = settings.epochs * self.epoch_steps
         recorded = workers.device.type == "cuda" and workers.count == 1
         self.replays: dict[Any, Any] | None = {} if recorded else None
+        self._saved = list(optimizers(self.method).values())
         self._names: list[str] = []
         self._unread: list[Tensor] = []
         self._sums: list[Tensor] = []
 
-    def __iter__(self) -> Iterator[Report]:
+    def __iter__(self) -> Iterator[Trained]:
         alone_on_cpu = self._workers.count == 1 and self._workers.device.type == "cpu"
         check_every = 1 if alone_on_cpu else CHECK_EVERY
         for index in range(self._first, self.total_steps):
@@ -53,7 +56,7 @@ class Loop:
             if not ends_epoch and done % check_every:
                 continue
             if fault := self._read_losses(done):
-                yield self._finish(Report(done, state="diverged", reason=fault))
+                yield self._finish(Trained(done, state="diverged", reason=fault))
                 return
             if any(self._workers.gather_objects(self._stop())):
                 return
@@ -63,10 +66,11 @@ class Loop:
                 if report.state:
                     return
             elif time.monotonic() - self._reported >= self._job.checkpoint_every:
-                yield self._finish(Report(done))
+                yield self._finish(Trained(done))
 
     def step(self, index: int) -> None:
         method, workers, seed = self.method, self._workers, self._record.seed
+        pulse()
         if not method.training:
             method.train()
         # Dropout and its like draw from the global generator, which so needs no checkpoint.
@@ -82,6 +86,7 @@ class Loop:
             seed=seed,
             workers=workers,
             replays=self.replays,
+            saved=self._saved,
         )
         with autocast(workers.device):
             losses = method.step(step)
@@ -89,7 +94,7 @@ class Loop:
         if losses:
             self._unread.append(torch.stack([v.detach().float() for v in losses.values()]))
 
-    def end_epoch(self, done: int) -> Report:
+    def end_epoch(self, done: int) -> Trained:
         method, objectives = self.method, self._record.objectives
         number, last = done // self.epoch_steps - 1, done == self.total_steps
         # Each worker has BatchNorm statistics of its own shares; all must score one model.
@@ -97,7 +102,7 @@ class Loop:
         self._workers.average_(averaged)
         with torch.no_grad():
             evaluation = method.eval().evaluate(number)
-            report = Report(done)
+            report = Trained(done)
             if last or evaluation.collapsed or (number + 1).bit_count() == 1:
                 report.pictures = {
                     tag: picture.tolist() if picture.dim() == 1 else to_png(grid(picture))
@@ -106,7 +111,7 @@ class Loop:
         if number < self._record.epochs:
             # It is catching up after a lost checkpoint, and this epoch is on record already.
             self._mean_losses()
-            return self._finish(Report(done))
+            return self._finish(Trained(done))
         for objective in objectives:
             if objective.name not in evaluation.metrics:
                 raise InputError(f"the method's evaluate() gives no {objective.name}")
@@ -133,7 +138,7 @@ class Loop:
             report.state = "complete"
         return self._finish(report)
 
-    def _finish(self, report: Report) -> Report:
+    def _finish(self, report: Trained) -> Trained:
         if not report.state and self._workers.rank == 0:
             report.checkpoint = f"checkpoints/{self._record.id}/step-{report.step}.safetensors"
             report.files[report.checkpoint] = dump_state(self.method)

@@ -7,25 +7,25 @@ import torch
 
 from selfreg_ray.data.images import Images, LabelledImages
 from selfreg_ray.methods import Model
+from selfreg_ray.methods.workers import Workers
 from selfreg_ray.store.records import Objective, finite
-from selfreg_ray.store.run import RunFolder
-from selfreg_ray.training.checkpoint import restore_model
-from selfreg_ray.training.job import Job, Report
+from selfreg_ray.training.checkpoint import read_model
+from selfreg_ray.training.job import Job
+from selfreg_ray.training.reports import Scored
 from selfreg_ray.training.setup import open_data
 
 EMBEDDED_IMAGES = 300
 
 
-def score(job: Job, device: torch.device) -> Report:
+def score(job: Job, workers: Workers) -> Scored:
     record, data = job.record, open_data(job)
     assert record.weights
     torch.set_num_threads(job.resources.cpus)
-    run = RunFolder(job.run, patient=True)
-    model = restore_model(run.read(record.weights), device, run)
-    report = Report(state=record.state, test={})
+    model = read_model(job.folder, record.weights, workers.device)
+    report = Scored()
     if "test" in data and model.test_mode:
         report.test = finite(model.evaluate(data["test"], data.get("source")))
-        report.test_metric = Objective(name=next(iter(report.test)), mode=model.test_mode)
+        report.metric = Objective(name=next(iter(report.test)), mode=model.test_mode)
     if job.embedding and (content := _embeddings(model, data)):
         report.files[f"embeddings/{record.id}.safetensors"] = content
     return report

@@ -14,6 +14,7 @@ from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from selfreg_ray.errors import Damaged
 from selfreg_ray.spec.ranges import canonical
 from selfreg_ray.store.files import Folder
 from selfreg_ray.store.records import Epoch, Manifest, Record
@@ -52,8 +53,22 @@ def merged_experiment(manifests: list[Manifest]) -> bytes:
 
 
 def write_curves(run: Folder, manifest: Manifest, record: Record) -> None:
-    name = f"{FOLDER}/{record.id}/events.out.tfevents.0.curves"
-    run.write(name, _file(record.created, _curves(manifest, record)))
+    run.write(_curves_file(record), _file(record.created, _curves(manifest, record)))
+
+
+def restore_curves(run: Folder, manifest: Manifest, records: Iterable[Record]) -> None:
+    """Writes again those that are missing or cut."""
+    sizes = run.sizes(FOLDER)
+    for record in records:
+        content = _file(record.created, _curves(manifest, record))
+        if (record.history or record.kind == "trial") and (
+            sizes.get(_curves_file(record)) != len(content)
+        ):
+            run.write(_curves_file(record), content)
+
+
+def _curves_file(record: Record) -> str:
+    return f"{FOLDER}/{record.id}/events.out.tfevents.0.curves"
 
 
 def write_pictures(
@@ -84,13 +99,14 @@ def read_pictures(run: Folder, record: Record) -> dict[str, bytes]:
     """The last PNG files that a trial wrote, by name."""
     names = sorted(n for n in run.names(f"{FOLDER}/{record.id}/") if ".0.at-" in n)
     content, pictures = run.read(names[-1]) if names else b"", {}
-    while content:
-        # A record is its length, a checksum, the event and another checksum.
-        end = 12 + int.from_bytes(content[:8], "little")
+    # A record is its length, a checksum, the event and another checksum.
+    while (end := 12 + int.from_bytes(content[:8], "little")) + 4 <= len(content):
         for value in Event.FromString(content[12:end]).summary.value:
             if value.HasField("image"):
                 pictures[value.tag.partition("/")[2]] = value.image.encoded_image_string
         content = content[end + 4 :]
+    if content:
+        raise Damaged(f"{run.url}/{names[-1]} is damaged")
     return pictures
 
 

@@ -5,9 +5,10 @@ import json
 import numpy as np
 import safetensors.numpy
 
+from selfreg_ray.errors import Damaged
 from selfreg_ray.store.files import Folder
 from selfreg_ray.store.records import Manifest
-from selfreg_ray.store.tensors import metadata
+from selfreg_ray.store.tensors import is_whole, metadata
 from selfreg_ray.views.events import FOLDER
 
 _CONFIG = """embeddings {
@@ -23,7 +24,8 @@ def read_embeddings(run: Folder, record_id: str) -> tuple[np.ndarray, list[list[
     name = f"embeddings/{record_id}.safetensors"
     if not run.exists(name):
         return None
-    content = run.read(name)
+    if not is_whole(content := run.read(name)):
+        raise Damaged(f"{run.url}/{name} is damaged")
     return safetensors.numpy.load(content)["features"], json.loads(metadata(content)["rows"])
 
 

@@ -11,7 +11,7 @@ from importlib import resources
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from selfreg_ray.errors import InputError
+from selfreg_ray.errors import Damaged, InputError
 from selfreg_ray.results import audit, tables, verdict
 from selfreg_ray.results.ranking import ranked
 from selfreg_ray.results.run import StoredRun
@@ -26,7 +26,7 @@ def write_report(run: StoredRun, to: str | os.PathLike[str]) -> str:
     url = locate(to).rstrip("/")
     parent, _, name = url.rpartition("/")
     folder = Folder(parent or "/")
-    if folder.fs.isdir(folder.path(name)) or not name.lower().endswith((".html", ".htm")):
+    if folder.kind(name) == "directory" or not name.lower().endswith((".html", ".htm")):
         raise InputError(f"--to {url}: name a file that ends in .html")
     folder.write(name, _page(run).encode())
     return url
@@ -35,12 +35,18 @@ def write_report(run: StoredRun, to: str | os.PathLike[str]) -> str:
 def _page(run: StoredRun) -> str:
     manifest, best = run.manifest, run.best
     shown = best or next(iter(ranked(run.trials)), None)
-    pictures = events.read_pictures(run.folder, shown) if shown else {}
-    with warnings.catch_warnings(action="ignore"):  # Optuna remarks on each custom target.
-        figures = [
-            (title, json.loads(figure.update_layout(title=None, template="plotly_white").to_json()))
-            for title, figure in plots.figures(run)
-        ]
+    notes, pictures, figures = run.warnings(), {}, []
+    try:
+        pictures = events.read_pictures(run.folder, shown) if shown else {}
+    except Damaged as error:
+        notes.append(f"The samples are left out: {error}.")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Optuna remarks on each custom target.
+            for title, figure in plots.figures(run):
+                figure.update_layout(title=None, template="plotly_white")
+                figures.append((title, json.loads(figure.to_json())))
+    except Damaged as error:
+        notes.append(f"The plot of features is left out: {error}.")
     source = resources.files(__package__).joinpath("report.html").read_text("utf-8")
     return (
         jinja2.Environment(autoescape=True)
@@ -49,7 +55,7 @@ def _page(run: StoredRun) -> str:
             run=run,
             verdict=verdict.sentences(manifest) or [_without_winner(run)],
             best=best and {name: tables.cell(value) for name, value in best.params.items()},
-            notes=list(filter(None, [manifest.error, manifest.ended, *manifest.notes])),
+            notes=list(filter(None, [*notes, manifest.ended, *manifest.notes])),
             tables=[
                 *tables.comparisons(manifest),
                 tables.leaderboard(manifest, run.trials, MOST_ROWS),
@@ -90,6 +96,7 @@ def _compute(run: StoredRun) -> tables.Table:
     unrun = sum(t.seconds * (t.planned_epochs / t.epochs - 1) for t in stopped)
     rows.append(row("Saved by stopping early (estimate)", len(stopped), unrun))
     uses = [stage for record in run.records.values() for stage in {*record.stages.values()}]
+    uses = [stage for stage in uses if stage in run.records]
     again = [run.records[stage].seconds for stage in uses]
     once = [run.records[stage].seconds for stage in set(uses)]
     rows.append(row("Saved by sharing stages", len(again) - len(once), sum(again) - sum(once)))

@@ -38,6 +38,8 @@ def print_status(run: StoredRun, most: int | None = 15) -> None:
         out.print(line, soft_wrap=True)
 
     say(f"{run.name} ({manifest.spec.method}): {run.state}\n")
+    for warning in run.warnings():
+        say(f"{warning}\n")
     out.print(render(tables.leaderboard(manifest, run.trials, most)))
     for table in tables.comparisons(manifest):
         out.print(render(table))

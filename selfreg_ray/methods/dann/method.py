@@ -16,7 +16,7 @@ class DANNSettings(AdaptationSettings):
         0.01,
         "Learning rate. A pretrained backbone gets a tenth.",
         gt=0,
-        search=log_range(3e-4, 0.01),
+        search=log_range(1e-3, 0.03),
     )
     weight_decay: float = setting(1e-3, "SGD's L2 penalty, or AdamW's decay.", ge=0)
     schedule: Literal["constant", "cosine", "annealed"] = setting(

@@ -166,4 +166,5 @@ class FixBi(Adaptation[FixBiSettings]):
 
     @classmethod
     def grace(cls, settings: Any) -> int:
-        return int(settings.warmup_epochs)
+        """From the probe, the first epoch already shows what the pseudo-labels are worth."""
+        return int(settings.warmup_epochs) if settings.start == "dann" else 0

@@ -15,7 +15,7 @@ _NEIGHBOURS = {"guess_from": "neighbours"}
 
 class FixBiSettings(AdaptationSettings):
     epochs: int = setting(200, "Passes over the smaller domain. Each ends with a score.", ge=1)
-    lr: float = setting(1e-3, "Learning rate.", gt=0, search=log_range(1e-3, 0.01))
+    lr: float = setting(1e-3, "Learning rate.", gt=0, search=log_range(5e-3, 0.03))
     weight_decay: float = setting(5e-4, "SGD's L2 penalty, or AdamW's decay.", ge=0)
     lambda_sd: float = setting(
         0.7,
@@ -69,15 +69,15 @@ class FixBiSettings(AdaptationSettings):
         ge=1,
         le=MOST_NEIGHBOURS,
         when=_NEIGHBOURS,
-        search=log_range(3, 20),
+        search=log_range(4, 16),
     )
     spread: float = setting(
-        0.8,
+        0.7,
         "The neighbours' share in a pseudo-label.",
         ge=0,
         lt=1,
         when=_NEIGHBOURS,
-        search=linear_range(0.5, 0.95),
+        search=linear_range(0.4, 0.9),
     )
     balance: float = setting(
         0,
@@ -102,9 +102,9 @@ class FixBiSettings(AdaptationSettings):
 
     @classmethod
     def pretrained_defaults(cls, frozen: bool) -> dict[str, Any]:
-        own = {"guess_from": "neighbours", "start": "probe", "balance": 0.4, "kappa": 1}
-        own |= {"warmup": 0.2, "label_smoothing": 0}
-        own |= {"dann_steps": 300, "dann_lr": 3e-3, "dann_lambda_domain": 0.3}
+        own = {"guess_from": "neighbours", "start": "probe", "balance": 0.5, "kappa": 1}
+        own |= {"warmup": 0.2, "epochs": 8, "lr": 0.01}
+        own |= {"dann_steps": 300, "dann_lr": 0.01 if frozen else 2e-3, "dann_lambda_domain": 0.3}
         own |= {"dann_discriminator_width": 128} if frozen else {}
         return super().pretrained_defaults(frozen) | own
 
