@@ -31,6 +31,9 @@ OTHERS = {
     "forecast": "commands:forecast",
     "faults": "faults:faults",
     "curves": "efficiency:record",
+    "office31": "photos:pairs office31",
+    "pacs": "photos:pairs pacs",
+    "fine-tuning": "photos:fine_tuning",
     "selfreg-mnist-m": "results:selfreg",
     "fixbi-mnist-m": "results:fixbi",
     "fixbi-generated": "results:fixbi_generated",
@@ -72,7 +75,7 @@ def main():
             folder = (options.keep or Path(scratch)).resolve() / name
             folder.mkdir(parents=True)
             (folder / "data").symlink_to(data)
-            os.environ["SELFREG_CACHE"] = f"{scratch}/cache"
+            os.environ["SELFREG_CACHE"] = str(folder / "cache")
             with contextlib.chdir(folder):
                 benchmark(*arguments, options.repeats)
 

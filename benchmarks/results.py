@@ -11,7 +11,17 @@ from benchmarks.common import show
 from selfreg_ray.spec.load import load_spec
 from selfreg_ray.views import events
 
-_AUGMENTATION = ("backbone", "backbone_args", "flip", "rotate", "shift", "zoom", "invert", "tint")
+_AUGMENTATION = (
+    "recipe",
+    "backbone",
+    "backbone_args",
+    "flip",
+    "rotate",
+    "shift",
+    "zoom",
+    "invert",
+    "tint",
+)
 
 
 def _search(spec, name, seed, overrides=None):
@@ -139,21 +149,27 @@ def cyclegan(seeds):
 
 def active(seeds):
     """Each seed draws other folds and other first images. Intervals are t's, over the seeds."""
-    scores = {}
+    scores, winners = {}, []
     for seed in range(seeds):
         earlier = {"from_run": "runs/active-0"} if seed else {}
         overrides = {"search.seed": seed}
         run = selfreg_ray.search(
             "active-coco-small", name=f"active-{seed}", overrides=overrides, quiet=True, **earlier
         )
+        winners.append(run.best.params["random_share"])
         for trial in run.trials:
             scores.setdefault(trial.params["classifier"], {}).setdefault(
-                trial.params["selection"], []
+                trial.params["random_share"], []
             ).append(trial.score)
 
     def interval(values):
         return [float(np.mean(values)), float(stats.sem(values) * stats.t.ppf(0.975, seeds - 1))]
 
     for classifier, found in scores.items():
-        gain = np.subtract(found["captions"], found["random"])
-        show(classifier, **{k: interval(v) for k, v in found.items()}, difference=interval(gain))
+        gain = np.subtract(found[0], found[1])
+        show(
+            classifier,
+            **{f"random_share_{k:g}": interval(v) for k, v in found.items()},
+            difference=interval(gain),
+        )
+    show("winners", random_share=winners)

@@ -1,4 +1,4 @@
-# The paper's table on a small COCO: three classifiers, by captions and at random.
+# The paper's table on a small COCO: three classifiers, by captions, at random and by half of each.
 # Few images show just one of the classes, so each counts as its rarest.
 method: active
 data:
@@ -9,6 +9,6 @@ data:
   image_size: 112
 params:
   classifier: {choices: [svm, forest, naive_bayes]}
-  selection: {choices: [captions, random]}
+  random_share: {choices: [0, 0.5, 1]}
   epochs: 4
-search: {trials: 6, prune: false, confirm: 0}
+search: {trials: 9, prune: false, confirm: 0}

@@ -7,6 +7,7 @@ data:
     limit: 5500
   image_size: 224
 params:
+  random_share: {choices: [0, 0.25, 0.5, 0.75, 1]}
   k: {low: 1, high: 20}
   vocabulary: {low: 500, high: 5000, log: true}
   classifier: {choices: [svm, forest, naive_bayes]}

@@ -13,7 +13,7 @@ params:
   lr: {low: 5e-3, high: 2e-2, log: true}
   warmup: 0.1
   guess_from: plain
-  balance: true
+  balance: 1
   match_contrast: true
   epochs: 24
   schedule: cosine

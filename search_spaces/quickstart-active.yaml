@@ -6,6 +6,7 @@ data:
   test: generated://digits
   image_size: 32
 params:
+  random_share: {choices: [0, 0.5, 1]}
   k: {low: 1, high: 3}
   classifier: {choices: [svm, forest, naive_bayes]}
   gamma: {low: 1e-3, high: 0.3, log: true}

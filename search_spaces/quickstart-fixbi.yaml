@@ -15,7 +15,7 @@ params:
   lr: {low: 3e-3, high: 2e-2, log: true}
   warmup: 0.15
   guess_from: plain
-  balance: true
+  balance: 1
   match_contrast: true
   schedule: cosine
   epochs: 6

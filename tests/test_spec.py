@@ -73,7 +73,7 @@ def test_a_spec_reads_the_same_however_it_is_saved(content):
         ("source_only", "source-only", "did you mean 'source_only'"),
         ("small_cnn", "resnet_18", "did you mean 'resnet18'"),
         ("  image_size", "\timage_size", "line 4"),
-        ("source:", "target:", "data.target: source_only does not read it"),
+        ("source:", "styles:", "data.styles: source_only does not read it"),
         ("params:", "constraints: [lr > 1]\nparams:", "no configuration in the space is valid"),
         ("params:", "search: {time: soon}\nparams:", "write a time as 90s"),
         ("params:", "search: {objective: accuracy}\nparams:", "search.objective: no 'accuracy'"),

@@ -46,6 +46,9 @@ def test_selection_is_all_pairs_without_repeats_at_any_scale(seed, k, budget):
     assert len(set(drawn)) == len(order)
     assert (drawn[:3] == start).all()
     assert (labels[drawn] == labels[order]).all()
+    half, none = (selection.random_like(order, 3, labels, rng, share) for share in (0.5, 0))
+    assert (len(set(half)), none.tolist()) == (len(order), order.tolist())
+    assert (labels[half] == labels[order]).all()
 
 
 def test_no_validation_image_is_selected():

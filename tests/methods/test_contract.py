@@ -58,7 +58,8 @@ def test_resumes_exactly(method, trained, step):
     def keeping_checkpoints(name):
         def worker(job, workers, stop):
             for report in work(job, workers, stop):
-                last[name] = report.files.get(report.checkpoint, last.get(name))
+                if not job.scoring:
+                    last[name] = report.files.get(report.checkpoint, last.get(name))
                 yield report
 
         return worker

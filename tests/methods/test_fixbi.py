@@ -116,7 +116,7 @@ def test_dann_is_shared_and_no_trial_stops_before_matching():
     ("settings", "message"),
     [
         ({"lambda_td": 0.8}, "must be below lambda_sd"),
-        ({"batch_size": 4}, "kappa must be below 1.50"),
+        ({"batch_size": 4, "kappa": 2}, "kappa must be below 1.50"),
     ],
 )
 def test_refuses_settings_that_cannot_work(settings, message):

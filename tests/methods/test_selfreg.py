@@ -77,13 +77,15 @@ def test_unpooling_restores_maxima_and_breaks_ties_by_reading_order():
 def test_encoder_is_vgg_up_to_relu4_1(name):
     from torchvision.models import vgg
 
-    from selfreg_ray.methods.backbones import load_weights
+    from selfreg_ray.methods.weights import load_weights
 
     reference = vgg.make_layers(vgg.cfgs["D" if name == "vgg16" else "E"])
     for layer in reference:
         layer.padding_mode = "reflect"
     encoder = stylizer(name, 4).encoder
-    load_weights(encoder, {f"features.{k}": v for k, v in reference.state_dict().items()}, name)
+    load_weights(
+        encoder, {f"features.{k}": v for k, v in reference.state_dict().items()}, name, part=True
+    )
     images = torch.rand(1, 3, 16, 16)
     for level, end in zip(
         encoder(images)[0], (2, 7, 12, 19 if name == "vgg16" else 21), strict=True
@@ -169,6 +171,6 @@ def test_a_damaged_shared_batch_is_made_again(monkeypatch):
     first = SharedBatches("key").get(1, images, lambda: images)
     close(first, images, 0.5 / 255 + 1e-7)
     assert torch.equal(SharedBatches("key").get(1, images, None), first)
-    file = Path("cache/images/key/batches")
+    file = Path("cache/artifacts/key/batches")
     file.write_bytes(file.read_bytes()[:-9])
     assert torch.equal(SharedBatches("key").get(1, images, lambda: images), first)
