@@ -15,7 +15,7 @@ def grid(images: Tensor) -> Tensor:
 
 def to_png(image: Tensor) -> bytes:
     """`image` is RGB in 0..1, shaped 3,H,W."""
-    pixels = image.nan_to_num().clamp(0, 1).mul(255).round().byte().permute(1, 2, 0)
+    pixels = image.nan_to_num().clamp_(0, 1).mul_(255).round_().byte().permute(1, 2, 0)
     file = io.BytesIO()
     Image.fromarray(pixels.cpu().numpy()).save(file, "PNG")
     return file.getvalue()

@@ -136,7 +136,7 @@ class ExportedModel:
             for (height, width, _), alike in groupby([] if faults else found, np.shape):
                 pixels = torch.from_numpy(np.stack(list(alike))).permute(0, 3, 1, 2)
                 for batch in pixels.split(count if size else max(2**18 // (height * width), 1)):
-                    yield batch.to(self.module.device).float() / 255
+                    yield batch.to(self.module.device).float().div_(255)
         if faults:
             raise InputError(f"mend or remove these first:{some(sorted(faults), 100)}")
 

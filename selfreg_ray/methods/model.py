@@ -41,6 +41,13 @@ class Model(nn.Module):
     def type_name(cls) -> str:
         return cls.__name__ if cls.__module__.startswith("selfreg_ray.") else f"own.{cls.__name__}"
 
+    @classmethod
+    def upgraded(
+        cls, config: dict[str, Any], tensors: dict[str, Tensor]
+    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """What an earlier version of this class stored, as this version needs it."""
+        return config, tensors
+
     def __init__(self, *, image_size: int, load_size: int, **config: Any) -> None:
         super().__init__()
         self.image_size, self.load_size = image_size, load_size

@@ -58,8 +58,10 @@ def restore_model(
         raise InputError(f"{label} is not one of our models")
     key = header.get("trunk", ""), device
     known: dict[str, Any] = {"split": _splits[key]} if key in _splits else {}
+    kind = model_type(header["type"])
+    config, tensors = kind.upgraded(header["config"], tensors)
     with fixed_seed():  # Leaves the caller's random state alone.
-        model: Any = model_type(header["type"])(**header["config"], **known)
+        model: Any = kind(**config, **known)
     if key[0] and not known:
         assert run
         name = trunk_file(key[0])

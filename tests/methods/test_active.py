@@ -85,3 +85,15 @@ def test_export_lists_the_chosen_images_in_order_and_holds_no_pickle(classifier)
     assert [epoch.metrics["images"] for epoch in run.best.history] == [25, 40, 55, 60]
     files = {"README.md", "config.json", "model.onnx", "model.safetensors", "selected.csv"}
     assert {file.name for file in Path("model").iterdir()} == files
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The number of unique classes")
+def test_a_thousand_classes_take_room_for_their_pairs_and_no_more():
+    rng, labels = np.random.default_rng(0), np.arange(3000) % 1000
+    features = (rng.normal(size=(1000, 16))[labels] + rng.normal(0, 0.3, (3000, 16))).astype("f4")
+    fitted = SVC(gamma=0.05).fit(features, labels)
+    tensors = head_tensors("svm", fitted)
+    assert sum(tensor.nbytes for tensor in tensors.values()) < 20 * 2**20
+    logits = HEADS["svm"](tensors)(torch.from_numpy(features[:20]))
+    assert (logits.argmax(1).numpy() == fitted.predict(features[:20])).all()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from selfreg_ray.methods.active.features import extractor
-from selfreg_ray.methods.active.heads import HEADS
+from selfreg_ray.methods.active.heads import HEADS, SupportVectors, as_tensors, shapes_of
 from selfreg_ray.methods.backbones import Backbone
 from selfreg_ray.methods.classifier import Labeller
 from selfreg_ray.spreadsheet import to_csv
@@ -43,6 +43,17 @@ class FeatureClassifier(Labeller):
             for name, (shape, integer) in shapes.items()
         }
         self.head = HEADS[head](empty)
+
+    @classmethod
+    def upgraded(
+        cls, config: dict[str, Any], tensors: dict[str, Tensor]
+    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        if "head.coefficients" not in tensors:
+            return config, tensors
+        stored = {name: tensors.pop(f"head.{name}").numpy() for name in config["shapes"]}
+        head = as_tensors(SupportVectors.from_pairs(stored))
+        tensors |= {f"head.{name}": tensor for name, tensor in head.items()}
+        return config | {"shapes": shapes_of(head)}, tensors
 
     def embed(self, images: Tensor) -> Tensor:
         return self.backbone(self.prepare(images))

@@ -3,12 +3,13 @@
 Each takes features shaped N,width and gives a logit for each class.
 """
 
-import itertools
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+_CLASSES_AT_ONCE = 32
 
 
 class Head(nn.Module):
@@ -85,40 +86,73 @@ class SupportVectors(Head):
     """One RBF machine for each pair of classes. A logit is the number of pairs won."""
 
     vectors: Tensor
-    coefficients: Tensor
-    intercepts: Tensor
     gamma: Tensor
-    first: Tensor
-    second: Tensor
+    # For each class: the rows of its vectors, padded to one length, and for each such vector and
+    # each rival class, its weight. The padding has no weight.
+    members: Tensor
+    weights: Tensor
+    # What each class is given against each rival.
+    intercepts: Tensor
 
     @staticmethod
     def arrays(fitted: Any) -> dict[str, np.ndarray]:
         classes = len(fitted.classes_)
-        pairs = np.array(list(itertools.combinations(range(classes), 2)))
         owner = np.arange(classes).repeat(fitted.n_support_)
-        # scikit-learn turns both signs around when there are two classes.
-        sign = -1 if classes == 2 else 1
-        dual = sign * fitted.dual_coef_
-        columns = [dual[j - 1] * (owner == i) + dual[i] * (owner == j) for i, j in pairs]
-        return {
-            "vectors": fitted.support_vectors_,
-            "coefficients": np.stack(columns, 1),
-            "intercepts": sign * fitted.intercept_,
-            "gamma": np.array([fitted.gamma], float),
-            "first": np.eye(classes)[pairs[:, 0]],
-            "second": np.eye(classes)[pairs[:, 1]],
-        }
+        against = np.zeros((len(owner), classes), np.float32)
+        # scikit-learn leaves out each vector's own class, and turns the sign for two classes.
+        against[np.arange(classes) != owner[:, None]] = np.abs(fitted.dual_coef_.T).ravel()
+        intercepts = fitted.intercept_ * (-1 if classes == 2 else 1)
+        kernel = {"vectors": fitted.support_vectors_, "gamma": np.array([fitted.gamma], float)}
+        return kernel | _by_class(owner, against, intercepts)
+
+    @staticmethod
+    def from_pairs(stored: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The arrays of format 1, which has a column of coefficients for each pair of classes."""
+        coefficients, sides = stored["coefficients"], (stored["first"], stored["second"])
+        for_first, for_second = coefficients.clip(min=0), (-coefficients).clip(min=0)
+        owner = (for_first @ sides[0] + for_second @ sides[1]).argmax(1)
+        against = for_first @ sides[1] + for_second @ sides[0]
+        kernel = {name: stored[name] for name in ("vectors", "gamma")}
+        return kernel | _by_class(owner, against, stored["intercepts"])
 
     def forward(self, features: Tensor) -> Tensor:
         lengths = features.square().sum(1, keepdim=True) + self.vectors.square().sum(1)
-        kernel = (-self.gamma * (lengths - 2 * features @ self.vectors.T)).exp()
-        wins = (kernel @ self.coefficients + self.intercepts > 0).float()
-        return wins @ self.first + (1 - wins) @ self.second
+        kernel = (-self.gamma * (lengths - 2 * features @ self.vectors.T)).exp()[:, self.members]
+        numbers, wins = torch.arange(len(self.members), device=features.device), []
+        for start in range(0, len(numbers), _CLASSES_AT_ONCE):
+            own = slice(start, start + _CLASSES_AT_ONCE)
+            support = torch.einsum("ncv,cvr->ncr", kernel[:, own], self.weights[own])
+            opposition = torch.einsum("nrv,rvc->ncr", kernel, self.weights[:, :, own])
+            margins = support - opposition + self.intercepts[own]
+            # As in scikit-learn, a draw goes to the later class.
+            won = (margins > 0) | ((margins == 0) & (numbers[own, None] > numbers))
+            wins.append(won.float().sum(2))
+        return torch.cat(wins, 1)
+
+
+def _by_class(owner: np.ndarray, against: np.ndarray, by_pair: np.ndarray) -> dict[str, np.ndarray]:
+    classes, most = against.shape[1], np.bincount(owner).max()
+    members, weights = np.zeros((classes, most), int), np.zeros((classes, most, classes), "f4")
+    for label in range(classes):
+        rows = np.flatnonzero(owner == label)
+        members[label, : len(rows)], weights[label, : len(rows)] = rows, against[rows]
+    intercepts = np.zeros((classes, classes))
+    intercepts[np.triu_indices(classes, 1)] = by_pair
+    return {"members": members, "weights": weights, "intercepts": intercepts - intercepts.T}
 
 
 HEADS: dict[str, type[Head]] = {"naive_bayes": NaiveBayes, "forest": Forest, "svm": SupportVectors}
 
 
 def head_tensors(kind: str, fitted: Any) -> dict[str, Tensor]:
-    tensors = {name: torch.tensor(array) for name, array in HEADS[kind].arrays(fitted).items()}
+    return as_tensors(HEADS[kind].arrays(fitted))
+
+
+def as_tensors(arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:
+    tensors = {name: torch.tensor(array) for name, array in arrays.items()}
     return {k: v.float() if v.is_floating_point() else v.long() for k, v in tensors.items()}
+
+
+def shapes_of(tensors: dict[str, Tensor]) -> dict[str, tuple[list[int], bool]]:
+    """Each tensor's shape, and whether it holds integers."""
+    return {name: (list(v.shape), not v.is_floating_point()) for name, v in tensors.items()}

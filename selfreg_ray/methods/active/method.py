@@ -23,7 +23,7 @@ from selfreg_ray.methods import (
 )
 from selfreg_ray.methods.active.classifier import FeatureClassifier
 from selfreg_ray.methods.active.features import Features
-from selfreg_ray.methods.active.heads import head_tensors
+from selfreg_ray.methods.active.heads import head_tensors, shapes_of
 from selfreg_ray.methods.backbones import BackboneName, BackboneSettings, pretrained_start
 from selfreg_ray.methods.contract import Modes
 from selfreg_ray.seeds import derive_seed
@@ -166,7 +166,7 @@ class ActiveLearning(Method[ActiveSettings]):
             **{key: value for key, value in table.config.items() if key != "rows"},
             classes=self.images.classes,
             head=self.settings.classifier,
-            shapes={k: (list(v.shape), not v.is_floating_point()) for k, v in tensors.items()},
+            shapes=shapes_of(tensors),
             selected=[(names[row], int(labels[row])) for row in rows],
         )
         model.backbone.load_state_dict(table.backbone.state_dict())

@@ -1,6 +1,5 @@
 """Chooses training images by their captions: those that read most like another class."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,9 +41,14 @@ def select_round(
     likeness = scores(unit, labels, pool, classes).round(12)
     members = [np.flatnonzero(pool & (labels == label)) for label in range(classes)]
     chosen: list[int] = []
-    for own, other in itertools.product(range(classes), repeat=2):
-        if len(members[other]) and (same_class or own != other):
+    rivals = [label for label in range(classes) if len(members[label])]
+    for own in rivals:
+        for other in rivals:
             left = members[own][pool[members[own]]]
+            if not len(left):
+                break
+            if own == other and not same_class:
+                continue
             values = likeness[left, other]
             if len(left) > k:  # Sorting only those that can win keeps a round linear.
                 near = values >= np.partition(values, -k)[-k]

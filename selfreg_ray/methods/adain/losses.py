@@ -26,9 +26,14 @@ def statistics(features: Tensor) -> Statistics:
     return Statistics(mean, (squares / (places - 1) + 1e-5).sqrt())
 
 
-def adain(content: Tensor, style: Statistics, alpha: float = 1.0) -> Tensor:
-    """`content` with the style's mean and deviation, or `alpha` of the way there."""
-    own = statistics(content)
+def adain(
+    content: Tensor, style: Statistics, alpha: float = 1.0, own: Statistics | None = None
+) -> Tensor:
+    """`content` with the style's mean and deviation, or `alpha` of the way there.
+
+    If `content` is a part of an image, `own` gives the statistics of the whole.
+    """
+    own = own or statistics(content)
     scale = style.std / own.std
     shift = style.mean - own.mean * scale
     return torch.addcmul(alpha * shift, content, alpha * scale + (1 - alpha))

@@ -2,9 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from selfreg_ray.methods import tiles
 from selfreg_ray.methods.adain.losses import Statistics, adain, statistics
 from selfreg_ray.methods.backbones import Normalise, fixed_seed
 from selfreg_ray.methods.model import Model
@@ -120,5 +122,18 @@ class Stylizer(Model):
         return {"model": (self, ["images", "styles"])}
 
     def predict(self, images: Tensor, style: Tensor) -> list[dict[str, Any]]:  # type: ignore[override]
-        restyled = self.restyle(images, self.style_of(self.prepare(style))[-1])
-        return [{"image": image} for image in restyled]
+        wanted = self.style_of(self.prepare(style))[-1]
+        if tiles.is_large(images):
+            return [{"image": self._in_tiles(image, wanted)[0]} for image in images.split(1)]
+        return [{"image": image} for image in self.restyle(images, wanted)]
+
+    def _in_tiles(self, image: Tensor, style: Statistics) -> Tensor:
+        unit = 2 ** (self.config["depth"] - 1)
+        crops = tiles.sample_of(image, unit).split(1)
+        own = statistics(torch.cat([self.encode(crop)[0][-1] for crop in crops], 2))
+
+        def restyled(tile: Tensor) -> Tensor:
+            levels, poolings = self.encode(tile)
+            return self.decode(adain(levels[-1], style, own=own), poolings).clamp(0, 1)
+
+        return tiles.in_tiles(restyled, image, unit)

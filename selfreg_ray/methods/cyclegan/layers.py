@@ -1,5 +1,8 @@
 """Layers that give what torch's own do, and train faster or more safely."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -22,13 +25,33 @@ class InstanceNorm(nn.GroupNorm):
 
     def __init__(self, channels: int) -> None:
         super().__init__(channels, channels, affine=False)
+        # Within `fixed_statistics`, this holds the mean and variance of the first batch.
+        self.moments: list[Tensor] | None = None
 
     def forward(self, features: Tensor) -> Tensor:
+        if self.moments is not None:
+            if not self.moments:
+                mean = features.mean((0, 2, 3))
+                self.moments += [mean, (features - mean[:, None, None]).square_().mean((0, 2, 3))]
+            return functional.batch_norm(features, self.moments[0], self.moments[1], eps=self.eps)
         if not (self.training and features.is_cpu and features[0, 0].numel() > 256):
             return super().forward(features)
         # Group norm's backward pass is slow on large maps, and batch norm of one image equals it.
         each = [functional.batch_norm(one, None, None, training=True) for one in features.split(1)]
         return torch.cat(each)
+
+
+@contextlib.contextmanager
+def fixed_statistics(network: nn.Module) -> Iterator[None]:
+    """Within the block, every call is normalised with the statistics of the first call's batch."""
+    norms = [layer for layer in network.modules() if isinstance(layer, InstanceNorm)]
+    for norm in norms:
+        norm.moments = []
+    try:
+        yield
+    finally:
+        for norm in norms:
+            norm.moments = None
 
 
 class ToRGB(nn.Conv2d):

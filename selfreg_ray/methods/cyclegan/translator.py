@@ -1,5 +1,6 @@
 """The model that CycleGAN produces: a generator for each direction."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ from torch.nn import functional
 
 from selfreg_ray.data.geometry import centre_crop
 from selfreg_ray.data.images import Images
+from selfreg_ray.methods import tiles
 from selfreg_ray.methods.context import inference_batch
 from selfreg_ray.methods.cyclegan import metrics
+from selfreg_ray.methods.cyclegan.layers import fixed_statistics
 from selfreg_ray.methods.cyclegan.networks import Generator
 from selfreg_ray.methods.model import Model
 
@@ -40,11 +43,23 @@ class Translator(Model):
         return {"model": (self, ["images"]), "reverse": (_Reverse(self), ["images"])}
 
     def predict(self, images: Tensor, reverse: bool = False) -> list[dict[str, Any]]:
-        """At the images' own size: they are padded to one that the generator can halve."""
+        """At the images' own size. The tiles of a large one share their norms' statistics."""
+        unit, translate = 2 ** self.config["depth"], partial(self._at_any_size, reverse=reverse)
+        if not tiles.is_large(images):
+            return [{"image": image} for image in translate(images)]
+        rows = []
+        for image in images.split(1):
+            with fixed_statistics(self):
+                translate(tiles.sample_of(image, unit))
+                rows.append({"image": tiles.in_tiles(translate, image, unit)[0]})
+        return rows
+
+    def _at_any_size(self, images: Tensor, reverse: bool) -> Tensor:
+        """The images are padded to a size that the generator can halve."""
         (height, width), unit = images.shape[2:], 2 ** self.config["depth"]
         below, right = (max(-side % unit, 2 * unit - side) for side in (height, width))
         padded = functional.pad(images, (0, right, 0, below), mode="replicate")
-        return [{"image": image} for image in self.translate(padded, reverse)[..., :height, :width]]
+        return self.translate(padded, reverse)[..., :height, :width]
 
     def evaluate(self, images: Images, reference: Images | None) -> dict[str, float]:
         """The background's preservation or, without masks, the whole image's."""
