@@ -1,4 +1,6 @@
-# A CPU head and up to eight spot GPU workers on AWS. Change each value in capitals.
+# A CPU head and up to eight spot GPU workers on AWS. Deploy aws-setup.yaml first, in the same
+# region, and change each value in capitals. AMI must have Docker, the AWS CLI, and NVIDIA's
+# container toolkit with driver 580 or later.
 # The launcher's security group admits SSH from outside, and all else only from the cluster itself.
 cluster_name: selfreg
 max_workers: 8
@@ -15,7 +17,7 @@ auth:
 docker:
   image: REGISTRY/selfreg:1
   container_name: selfreg
-  run_options: [--ulimit nofile=65536:65536]
+  run_options: [--ulimit nofile=65536:65536, --env AWS_DEFAULT_REGION=us-west-2]
 
 # The token reaches workers through the head, and is in no command line.
 file_mounts:
@@ -28,7 +30,8 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m6i.xlarge
-      ImageId: AMI_WITH_DOCKER
+      ImageId: AMI
+      IamInstanceProfile: {Name: selfreg-head}
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
   gpu:
@@ -37,13 +40,17 @@ available_node_types:
     resources: {CPU: 8, GPU: 1}
     node_config:
       InstanceType: g5.2xlarge
-      ImageId: AMI_WITH_DOCKER_AND_NVIDIA_DRIVER
+      ImageId: AMI
       InstanceMarketOptions: {MarketType: spot}
-      # The launcher makes this profile, with access to S3, for the head. Prefer one of your own
-      # that can reach only your bucket.
-      IamInstanceProfile: {Name: ray-autoscaler-v1}
+      IamInstanceProfile: {Name: selfreg-worker}
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
+
+# Each host runs this before it pulls the image.
+initialization_commands:
+  - >-
+    aws ecr get-login-password --region us-west-2
+    | docker login --username AWS --password-stdin REGISTRY
 
 # The image has all that is needed; left out, these would install a nightly Ray.
 setup_commands: []

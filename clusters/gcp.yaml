@@ -1,4 +1,6 @@
-# A CPU head and up to eight spot GPU workers on Google Cloud. Change each value in capitals.
+# A CPU head and up to eight spot GPU workers on Google Cloud. Run gcp-setup.sh first, and change
+# each value in capitals. IMAGE must have Docker, gcloud, and NVIDIA's container toolkit with driver
+# 580 or later.
 # The launcher adds no firewall rule. The default network's rules admit SSH from outside, and
 # Ray's ports only from the network itself.
 cluster_name: selfreg
@@ -34,7 +36,7 @@ available_node_types:
         - boot: true
           autoDelete: true
           type: PERSISTENT
-          initializeParams: {diskSizeGb: 200, sourceImage: IMAGE_WITH_DOCKER}
+          initializeParams: {diskSizeGb: 200, sourceImage: IMAGE}
   gpu:
     min_workers: 0
     max_workers: 8
@@ -46,15 +48,22 @@ available_node_types:
         - boot: true
           autoDelete: true
           type: PERSISTENT
-          initializeParams: {diskSizeGb: 200, sourceImage: IMAGE_WITH_DOCKER_AND_NVIDIA_DRIVER}
+          initializeParams: {diskSizeGb: 200, sourceImage: IMAGE}
       scheduling:
-        - provisioningModel: SPOT
-          instanceTerminationAction: DELETE
-          onHostMaintenance: TERMINATE
-      # The launcher makes this account, with access to Cloud Storage, for the head.
+        provisioningModel: SPOT
+        instanceTerminationAction: DELETE
+        onHostMaintenance: TERMINATE
+        automaticRestart: false
       serviceAccounts:
-        - email: ray-autoscaler-sa-v1@PROJECT.iam.gserviceaccount.com
+        - email: selfreg-worker@PROJECT.iam.gserviceaccount.com
           scopes: [https://www.googleapis.com/auth/cloud-platform]
+
+# Each host runs this before it pulls the image.
+initialization_commands:
+  - sudo usermod --append --groups docker $USER
+  - >-
+    gcloud auth print-access-token
+    | docker login --username oauth2accesstoken --password-stdin $(echo REGISTRY | cut -d/ -f1)
 
 # The image has all that is needed; left out, these would install a nightly Ray.
 setup_commands: []

@@ -1,4 +1,5 @@
-# Your own hosts, each with Docker and SSH. Change each value in capitals.
+# Your own hosts, each with SSH, Docker, and NVIDIA's container toolkit with driver 580 or later.
+# Change each value in capitals. If the registry is private, run `docker login` once on each host.
 # Ray listens on the hosts' addresses and does not encrypt: use a private network.
 cluster_name: selfreg
 

@@ -1,7 +1,10 @@
 # One search on Kubernetes, with KubeRay 1.6 or later. Change each value in capitals, then:
 #   kubectl create configmap selfreg-spec --from-file=spec.yaml
 #   kubectl create secret generic selfreg-storage --from-env-file=KEYS.env
+#   kubectl create secret docker-registry selfreg-registry --docker-server=REGISTRY \
+#     --docker-username=USER --docker-password=PASSWORD
 #   kubectl apply -f rayjob.yaml
+# The GPU nodes need NVIDIA's driver 580 or later.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -15,16 +18,23 @@ spec:
   backoffLimit: 3
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 600
+  submitterPodTemplate:
+    spec:
+      restartPolicy: Never
+      imagePullSecrets: [{name: selfreg-registry}]
+      containers: [{name: submitter, image: REGISTRY/selfreg:1}]
   rayClusterSpec:
     rayVersion: 2.61.0
     # KubeRay makes a random token, and gives it to every Ray container.
     authOptions: {mode: token}
     enableInTreeAutoscaling: true
+    autoscalerOptions: {idleTimeoutSeconds: 300}
     headGroupSpec:
       serviceType: ClusterIP
       rayStartParams: {num-cpus: "0"}
       template:
         spec:
+          imagePullSecrets: [{name: selfreg-registry}]
           containers:
             - name: ray-head
               image: REGISTRY/selfreg:1
@@ -42,8 +52,12 @@ spec:
         rayStartParams: {}
         template:
           spec:
-            # Add the nodeSelector and toleration of your spot pool.
-            tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+            imagePullSecrets: [{name: selfreg-registry}]
+            # Spot nodes on GKE. On EKS, write eks.amazonaws.com/capacityType: SPOT.
+            nodeSelector: {cloud.google.com/gke-spot: "true"}
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+              - {key: cloud.google.com/gke-spot, operator: Exists, effect: NoSchedule}
             containers:
               - name: ray-worker
                 image: REGISTRY/selfreg:1

@@ -30,7 +30,7 @@ if ((others > 0)); then
     ray start --address="$head:$port" "${node[@]}" &
 fi
 
-# The search checks what it needs against the nodes that have joined, so wait for all of them.
+# The search uses GPUs only if it sees some, so wait for all the nodes.
 timeout 300 python - "$head:$port" "$SLURM_JOB_NUM_NODES" <<'WAIT'
 import sys, time, ray
 ray.init(address=sys.argv[1])
