@@ -18,8 +18,8 @@ test-all: $(DEV)
 test-gpu: $(DEV)
 	$(BIN)/pytest -m gpu
 
-gpu: test-gpu
-	$(BIN)/python -m benchmarks $(DATA) --gpu
+gpu: $(DEV)
+	$(BIN)/python scripts/gpu-kit all $(DATA)
 
 lint: $(DEV)
 	$(BIN)/ruff check .

@@ -29,6 +29,7 @@ OTHERS = {
     "calls": "commands:every_call",
     "commands": "commands:every_command",
     "forecast": "commands:forecast",
+    "slots": "slots:busy_slots",
     "faults": "faults:faults",
     "curves": "efficiency:record",
     "office31": "photos:pairs office31",
@@ -38,7 +39,8 @@ OTHERS = {
     "fixbi-mnist-m": "results:fixbi",
     "fixbi-generated": "results:fixbi_generated",
     "fixbi-office31": "results:office",
-    "dino-cifar10": "results:dino",
+    "dino-cifar10": "results:dino dino-cifar10-cpu",
+    "dino-schedules": "results:dino dino-cifar10",
     "cyclegan-horses": "results:cyclegan",
     "active-coco": "results:active",
 }
@@ -53,15 +55,7 @@ def main():
     )
     parser.add_argument("--repeats", type=int, default=3, help="repeats, or seeds")
     parser.add_argument("--keep", type=Path, help="work in this folder, and leave the runs there")
-    parser.add_argument("--gpu", action="store_true", help="the rows for a GPU; none without one")
     options = parser.parse_args()
-    if options.gpu:
-        import torch
-
-        if not torch.cuda.is_available():
-            print("No GPU: not measured.")
-            return
-        options.names = options.names or ["loop", *(n for n in SPEED if n.startswith("search-"))]
     data, project = options.data.resolve(), str(Path(__file__).parents[1])
     os.environ.update(GUARDS)
     os.environ["PYTHONPATH"] = os.pathsep.join(

@@ -4,6 +4,7 @@ import statistics
 from pathlib import Path
 
 import numpy as np
+import torch
 from scipy import stats
 
 import selfreg_ray
@@ -115,10 +116,16 @@ def office(seeds):
     _adaptation(spec, alone, "data/office31/webcam", seeds)
 
 
-def dino(seeds):
+def dino(spec, seeds):
     """Confirmation trains the searched schedule, the paper's and plain DINO on the same seeds."""
-    spec = "dino-cifar10-cpu"
-    run = _search(spec, "dino", 0, {"search.confirm_seeds": seeds})
+    overrides = {"search.trials": 4, "search.confirm_seeds": seeds}
+    if spec == "dino-cifar10":
+        # Without a card this only shows that the command works.
+        short = {"params.epochs": 6, "params.epoch_steps": 1, "params.batch_size": 8}
+        short |= {"data.source.limit": 300, "data.test.limit": 100}
+        overrides |= {"search.confirm": 1, "resources.gpus": "auto"}
+        overrides |= {} if torch.cuda.is_available() else short
+    run = _search(spec, "dino", 0, overrides)
     for comparison in (run.manifest.confirmation, run.manifest.test):
         for found in comparison.contenders:
             part = "held out" if comparison is run.manifest.confirmation else "test"

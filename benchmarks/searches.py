@@ -1,10 +1,12 @@
 """The product against the Expert: whole searches, and the training loop without Ray."""
 
+import contextlib
 import json
 import math
 import os
 import shutil
 import statistics
+from pathlib import Path
 
 import torch
 
@@ -14,11 +16,14 @@ from benchmarks.common import module, show, spec_file, spread, timed
 from selfreg_ray.methods.workers import Workers
 from selfreg_ray.spec.load import load_spec
 from selfreg_ray.training.loop import Loop
+from selfreg_ray.training.reports import Trained
 from selfreg_ray.training.setup import local_device
 from selfreg_ray.training.work import work
 from tests.support import drive
 
 ON_CARD = torch.cuda.is_available()
+# `scripts/gpu-kit` puts the first layers of VGG-16 here.
+PACKED_ENCODER = "data/vgg16-start.safetensors"
 
 
 def _choices(*values):
@@ -26,9 +31,9 @@ def _choices(*values):
 
 
 _RESTYLING = {
-    "lambda_reg": _choices(0.1, 0.5, 1, 2),
+    "lambda_reg": _choices(0.1, 1),
     "lr": _choices(0.05, 0.1),
-    "lambda_s": 10,
+    "lambda_s": _choices(1, 10),
     "texture": 0,
     "tint": 0,
     "decoder_steps": 200,
@@ -95,6 +100,9 @@ def _spec(name):
         k: v for k, v in load_spec(base).params.items() if not (isinstance(v, dict) and "low" in v)
     }
     params = fixed | params | {"epochs": epochs[ON_CARD]}
+    if Path(PACKED_ENCODER).exists():  # Nothing can be downloaded.
+        params |= {"encoder_weights": PACKED_ENCODER} if name == "selfreg" else {}
+        params |= {"kid_backbone": "small_cnn"} if name == "cyclegan" else {}
     trials = math.prod(
         len(v["choices"]) for v in params.values() if isinstance(v, dict) and "choices" in v
     )
@@ -110,18 +118,17 @@ def _spec(name):
 
 
 def _stages(spec, jobs):
-    """Trains what both sides get beforehand, and notes the job of the first trial."""
+    """Trains what both sides get beforehand, and notes the jobs of the trials."""
 
     def worker(job, workers, stop):
         if job.record.kind == "stage":
             return work(job, workers, stop)
         jobs.append(job)
-        raise InterruptedError
+        return [Trained(state="diverged", reason="only the stages are trained here")]
 
-    try:
+    with contextlib.suppress(selfreg_ray.SearchError):
         drive(spec, f"{spec}-stages", {"resources.gpus": float(ON_CARD)}, worker=worker)
-    except InterruptedError:
-        return f"{spec}-stages"
+    return f"{spec}-stages"
 
 
 def compare(name, repeats):

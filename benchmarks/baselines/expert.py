@@ -59,8 +59,6 @@ def main(spec, stages, loader_workers):
     jobs = []
     for point in points:
         record = search.records(search.space.settings(point), id="trial", kind="trial")[-1]
-        if "style_crops" in record.settings:
-            record.settings["style_crops"] = 1  # It has no use for the product's bank.
         weights = {name: earlier.records[stage].weights for name, stage in record.stages.items()}
         jobs.append(search.job(record, earlier.url, weights, resources.gpus))
 
