@@ -1,95 +1,193 @@
-"""Kills drivers, actors and nodes at seeded random moments, and checks what was lost."""
+"""Faults of mixed kinds at seeded moments of searches on two nodes, and what they cost."""
 
+import contextlib
+import itertools
 import os
 import random
+import signal
 import subprocess
 import time
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
-import safetensors.torch
+import psutil
 
 import selfreg_ray
 from benchmarks.common import show
-from tests.servers import Cluster, family, kill, wait_for
-from tests.support import SCRIPTED, SELFREG, saved, scripted
+from tests.clusters import Cluster
+from tests.servers import S3, family, fill, kill, small_disk, wait_for
+from tests.support import SCRIPTED, SELFREG, class_folders, drive, saved, scripted
 
-KILLS, STEP_SECONDS, INTERVAL, EPOCH_STEPS = 30, 0.1, 1, 25
+FAULTS, TRIALS, STEP_SECONDS, INTERVAL, EPOCH_STEPS = 100, 16, 0.2, 1, 30
 
 
-def _steps():
-    """The configuration, step, process and time of each step that has begun."""
+class Begun(NamedTuple):
+    x: float
+    index: int
+    pid: int
+    time: float
+
+
+def steps_begun():
     lines = Path("diary").read_text().split("\n")[:-1] if Path("diary").exists() else []
-    return [
-        (float(x), int(step), int(pid), float(at)) for x, _, step, pid, at in map(str.split, lines)
-    ]
+    rows = map(str.split, lines)
+    return [Begun(float(x), int(index), int(pid), float(at)) for x, _, index, pid, at in rows]
 
 
-def _check(finished):
-    """Every file that a record names loads, and no finished trial has changed."""
-    run = selfreg_ray.open_run("runs/spec")
-    for trial in run.trials:
-        for name in filter(None, (trial.weights, trial.checkpoint)):
-            try:
-                safetensors.torch.load(run.folder.read(name))
-            except FileNotFoundError:
-                assert run.folder.record(trial.id) != trial, f"{name} is named and missing"
+class Bench:
+    """A cluster with one search at a time. Each of `KINDS` is a method that causes that fault."""
+
+    KINDS = (
+        *("kill_driver", "kill_actor", "kill_node", "terminate_driver", "terminate_node"),
+        *("storage_outage", "data_outage", "full_disk", "stall_actor", "stall_driver"),
+    )
+
+    def __init__(self, s3, cluster, disk, log):
+        self.s3, self.cluster, self.disk, self.log = s3, cluster, disk, log
+        self.rng, self.numbers = random.Random(0), itertools.count()
+        self.nodes = [self._new_node() for _ in range(2)]
+        self.drivers, self.url = [], None
+
+    def _new_node(self):
+        """Its cache is too small for the set, whose files are so read at every step."""
+        cache = f"{self.disk}/{next(self.numbers)}"
+        return self.cluster.add_node(SELFREG_CACHE=cache, SELFREG_CACHE_GIB="0.00002")
+
+    def start(self, *words):
+        line = [*SELFREG, *words, "--address", self.cluster.address]
+        streams = {"stdout": self.log, "stderr": self.log}
+        self.drivers.append(subprocess.Popen(line, env=os.environ | self.cluster.client, **streams))
+
+    @property
+    def actor(self):
+        return steps_begun()[-1].pid
+
+    def kill_driver(self, how=signal.SIGKILL):
+        self.drivers[-1].send_signal(how)
+        self.drivers[-1].wait(10)
+        self.start("resume", self.url, "--method", SCRIPTED)
+
+    def terminate_driver(self):
+        self.kill_driver(signal.SIGTERM)
+
+    def kill_actor(self):
+        kill(family(self.actor))
+
+    def kill_node(self, notice=0):
+        actor = self.actor
+        node = next((n for n in self.nodes if actor in [p.pid for p in family(n)]), self.nodes[0])
+        processes = family(node)
+        if notice:
+            os.kill(node, signal.SIGTERM)
+            time.sleep(notice)
+        kill(processes)
+        self.nodes[self.nodes.index(node)] = self._new_node()
+
+    def terminate_node(self):
+        self.kill_node(notice=2)
+
+    def storage_outage(self):
+        self.s3.relay.down = True
+        time.sleep(self.rng.uniform(2, 9))
+        self.s3.relay.down = False
+
+    def data_outage(self):
+        os.rename("set", "away")
+        time.sleep(self.rng.uniform(2, 9))
+        os.rename("away", "set")
+
+    def full_disk(self):
+        """The nodes' caches are lost too, and a new process has to open the data meanwhile."""
+        for file in self.disk.glob("*/images/*/index"):
+            file.unlink()
+        filler = fill(self.disk)
+        self.kill_actor()
+        time.sleep(self.rng.uniform(6, 12))
+        filler.unlink()
+
+    def stall_actor(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            psutil.Process(self.actor).suspend()
+
+    def stall_driver(self):
+        self.drivers[-1].send_signal(signal.SIGSTOP)
+        time.sleep(self.rng.uniform(2, 9))
+        self.drivers[-1].send_signal(signal.SIGCONT)
+
+    def is_training(self):
+        """Waits until one process has trained past a checkpoint, or the search has ended."""
+        since = time.time()
+
+        def settled():
+            recent = [step for step in steps_begun()[-60:] if step.time > since]
+            own = [step for step in recent if step.pid == recent[-1].pid]
+            return len(own) * STEP_SECONDS > 2 * INTERVAL or self.drivers[-1].poll() is not None
+
+        wait_for(settled, 300, "training")
+        return self.drivers[-1].poll() is None
+
+
+def _note_finished(url, finished):
+    for trial in selfreg_ray.open_run(url).trials:
         if trial.finished:
-            finished.setdefault(trial.id, (trial.params["x"], trial.history, time.time()))
-    for name, (x, history, seen) in finished.items():
-        assert run.records[name].history == history
-        assert not [step for step in _steps() if step[0] == x and step[3] > seen]
-    return run
+            finished.setdefault(trial.id, (trial, time.time()))
+
+
+def _count_harm(url, spec, finished, harm):
+    run, steps = selfreg_ray.open_run(url), steps_begun()
+    harm["trials"] += len(run.trials)
+    harm["lost"] += TRIALS - sum(trial.state == "complete" for trial in run.trials)
+    for name, (trial, seen) in finished.items():
+        again = any(step.x == trial.params["x"] and step.time > seen for step in steps)
+        harm["run_again"] += again or run.records[name].history != trial.history
+    for trial in run.trials:
+        calm = {f"params.{k}": v for k, v in (trial.params | {"pause": 0, "diary": None}).items()}
+        alone = drive(spec, f"calm/{run.name}-{trial.id}", calm).trials[0]
+        harm["other_scores"] += [e.metrics for e in alone.history] != [
+            e.metrics for e in trial.history
+        ]
+    harm["files_left"] += len(run.folder.names("shared"))
+    Path("diary").unlink()
+
+
+def _ours(processes):
+    """Those that a search starts, as against a cluster's own. Run no other search meanwhile."""
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            line = " ".join(process.cmdline())
+            found += [process] * (line.startswith("ray::Trial") or "runtime/watchdog.py" in line)
+    return found
 
 
 def faults(repeats):
-    rng, finished = random.Random(0), {}
-    search = {"trials": 1000, "prune": False, "checkpoint_every": INTERVAL}
-    steps = {"epochs": 2, "epoch_steps": EPOCH_STEPS, "pause": STEP_SECONDS}
-    saved(scripted(search, x={"low": 0, "high": 1}, diary=os.path.abspath("diary"), **steps))
-    with Cluster() as cluster, open("log", "w") as log:
-
-        def start(*words):
-            line = [*SELFREG, *words, "--address", cluster.address]
-            return subprocess.Popen(line, env=os.environ | cluster.client, stdout=log, stderr=log)
-
-        nodes = [cluster.add_node() for _ in range(2)]
-        driver = start("search", "spec.yaml")
-        victims = rng.sample(["driver", "actor", "node"] * (KILLS // 3), KILLS)
+    steps = {"epochs": 3, "epoch_steps": EPOCH_STEPS, "pause": STEP_SECONDS}
+    ranges = {"x": {"low": 0, "high": 1}, "lr": {"low": 1e-3, "high": 0.1, "log": True}}
+    search = {"trials": TRIALS, "prune": False, "checkpoint_every": INTERVAL, "stall": 12}
+    data = {"source": class_folders("set", each=20)}
+    spec = scripted(search, data=data, diary=os.path.abspath("diary"), **ranges, **steps)
+    caused, harm, folders = Counter(), Counter(), set()
+    with S3() as s3, small_disk("disk", 8) as disk, Cluster() as cluster, open("log", "w") as log:
+        bench = Bench(s3, cluster, disk, log)
+        waiting = bench.rng.sample(Bench.KINDS * (FAULTS // len(Bench.KINDS)), FAULTS)
         try:
-            for victim in victims:
-                since = time.time() + 1
-                wait_for(lambda since=since: (found := _steps()) and found[-1][3] > since)
-                time.sleep(rng.uniform(0, 4))
-                actor = _steps()[-1][2]
-                if victim == "driver":
-                    driver.kill()
-                    driver.wait()
-                    _check(finished)
-                    driver = start("resume", "runs/spec", "--method", SCRIPTED)
-                elif victim == "actor":
-                    kill(family(actor))
-                else:
-                    node = next((n for n in nodes if actor in [p.pid for p in family(n)]), nodes[0])
-                    kill(family(node))
-                    nodes[nodes.index(node)] = cluster.add_node()
-                _check(finished)
-            begun = len(_check(finished).trials)
-            wait_for(
-                lambda: all(t.finished for t in selfreg_ray.open_run("runs/spec").trials[:begun])
-            )
+            while waiting:
+                seed, finished = harm["searches"], {}
+                harm["searches"] += 1
+                spec["search"]["seed"], bench.url = seed, f"{s3.url}/{seed}"
+                bench.start("search", saved(spec), "--storage", s3.url, "--name", str(seed))
+                while waiting and bench.is_training():
+                    _note_finished(bench.url, finished)
+                    folders |= {p.cmdline()[-1] for p in _ours(family(bench.drivers[-1].pid))}
+                    caused[kind := waiting.pop()] += 1
+                    print(time.strftime("%X"), kind, file=log, flush=True)
+                    getattr(bench, kind)()
+                assert bench.drivers[-1].wait() == 0, Path("log").read_text()[-3000:]
+                _count_harm(bench.url, spec, finished, harm)
+            time.sleep(30)
+            left = len(_ours(psutil.process_iter())), sum(map(os.path.exists, folders))
         finally:
-            driver.kill()
-    trials, last, redone = _check(finished).trials[:begun], {}, []
-    for x, step, _, _ in _steps():
-        if step <= last.get(x, -1):
-            redone.append(last[x] - step + 1)
-        last[x] = step
-    show(
-        "faults",
-        kills=Counter(victims),
-        trials=Counter(trial.state for trial in trials),
-        restarts_with_steps_redone=len(redone),
-        most_steps_redone=max(redone),
-        steps_an_interval=round(INTERVAL / STEP_SECONDS),
-    )
+            for driver in bench.drivers:
+                driver.kill()
+    show("faults", caused=caused, **harm, processes_left=left[0], folders_left=left[1])

@@ -2,6 +2,8 @@
 
 import math
 import os
+import signal
+import sys
 import time
 from typing import Any
 
@@ -23,6 +25,21 @@ class ScriptedSettings(ClassifierSettings):
     pause: float = setting(0, "Seconds that a step sleeps.")
     diary: str | None = setting(None, "A file that gets a line for each step.")
     grab: float = setting(0, "Share of the card's memory that a step takes.")
+    fault: str | None = setting(None, "One of FAULTS, which comes at step 3.")
+    faulty_above: float = setting(-1, "Only a larger x has the fault.")
+
+
+def _raise(error):
+    raise error
+
+
+FAULTS = {
+    "exit": lambda: sys.exit(3),
+    "hang": lambda: time.sleep(10**6),
+    "segfault": lambda: os.kill(os.getpid(), signal.SIGSEGV) or time.sleep(9),
+    "assert": lambda: _raise(RuntimeError("CUDA error: device-side assert triggered")),
+    "memory": lambda: _raise(torch.OutOfMemoryError("CUDA out of memory")),
+}
 
 
 class Scripted(ClassifierMethod):
@@ -35,6 +52,10 @@ class Scripted(ClassifierMethod):
         if settings.diary and step.workers.rank == 0:
             with open(settings.diary, "a") as diary:
                 print(settings.x, step.seed, step.index, os.getpid(), time.time(), file=diary)
+        if on_this_node := os.environ.get("SCRIPTED_FAULT"):
+            FAULTS[on_this_node]()
+        if settings.fault and settings.x > settings.faulty_above and step.index == 3:
+            FAULTS[settings.fault]()
         time.sleep(settings.pause)
         if settings.grab and settings.x != 0.5:
             total = torch.cuda.get_device_properties(0).total_memory
@@ -56,7 +77,8 @@ class Scripted(ClassifierMethod):
         score = float(settings.scores[epoch]) if settings.scores else score
         if settings.scores and math.isfinite(score):
             self.network.head.bias[0] = score
-        return Evaluation({"gain": score, "cost": score})
+        learnt = float(self.network.head.weight.abs().sum())
+        return Evaluation({"gain": score, "cost": score, "learnt": learnt})
 
     def pictures(self):
         return {"held_out": self.context.first(self.held_out)[None]}

@@ -1,14 +1,10 @@
-"""Real S3 and Ray processes on loopback, for tests and benchmarks."""
+"""Real storage servers on loopback, for tests and benchmarks."""
 
 import contextlib
-import json
 import os
-import secrets
-import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import uuid
@@ -28,6 +24,12 @@ GUARDS = {
     "AWS_ACCESS_KEY_ID": "dummy-access-key",
     "AWS_SECRET_ACCESS_KEY": "dummy-secret-that-must-not-be-stored",
     "AWS_DEFAULT_REGION": "us-east-1",
+    "STORAGE_EMULATOR_HOST": "http://127.0.0.1:9",
+    "FSSPEC_GS_TOKEN": "anon",
+    "FSSPEC_GCS_TOKEN": "anon",
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+    "GCE_METADATA_HOST": "127.0.0.1:9",
+    "GCE_METADATA_IP": "127.0.0.1:9",
 }
 
 
@@ -105,9 +107,7 @@ class S3(contextlib.ExitStack):
         else:
             port = free_port()
             command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            self.callback(self.enter_context(subprocess.Popen(command, **quiet)).kill)
-        wait_for(lambda: answers(port), what="the S3 server")
+            self.enter_context(serving(command, port))
         self.relay = Relay(port)
         self.callback(self.relay.close)
         self.callback(os.environ.update, GUARDS)
@@ -119,73 +119,34 @@ class S3(contextlib.ExitStack):
         return self
 
 
-def guarded_environment(home):
-    """For a process that starts Ray by itself."""
-    Path(home, "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
-    guards = {name: value for name, value in GUARDS.items() if name != "AWS_ENDPOINT_URL"}
-    return {
-        **GUARDS,
-        "HF_HOME": str(Path.home() / ".cache/huggingface"),
-        **os.environ,
-        **guards,
-        "HOME": str(home),
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(16),
-    }
+@contextlib.contextmanager
+def serving(command, port, **more):
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, **quiet, **more) as server:
+        try:
+            wait_for(lambda: answers(port), what=command[0])
+            yield
+        finally:
+            kill(family(server.pid))
 
 
-class Cluster(contextlib.ExitStack):
-    """A head without CPUs, and worker nodes that each have a cache of their own."""
-
-    def __enter__(self):
-        super().__enter__()
-        self.home = tempfile.mkdtemp(prefix="ray-", dir="/tmp")
-        self.callback(shutil.rmtree, self.home, ignore_errors=True)
-        environment = guarded_environment(self.home) | {
-            "RAY_TMPDIR": self.home,
-            "SELFREG_PRETEND_GPUS": "1",
-        }
-        self.token = environment["RAY_AUTH_TOKEN"]
-        self.client = {name: environment[name] for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN")}
-        port = free_port()
-        self.dashboard = f"http://127.0.0.1:{port}"
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self._process = self.enter_context(
-            subprocess.Popen([sys.executable, __file__], env=environment, cwd=self.home, **pipes)
-        )
-        self.callback(lambda: kill(family(self._process.pid)))
-        self.address = self._add(num_cpus=0, include_dashboard=True, dashboard_port=port)[0]
-        return self
-
-    def add_node(self, cpus=1, gpus=0):
-        """Returns the process id of the node's raylet."""
-        return self._add(num_cpus=cpus, num_gpus=gpus)[1]
-
-    def _add(self, **arguments):
-        print(json.dumps(arguments), file=self._process.stdin, flush=True)
-        line = next(line for line in self._process.stdout if line.startswith("node "))
-        return json.loads(line.removeprefix("node "))
+@contextlib.contextmanager
+def small_disk(folder, mebibytes):
+    """Mounts a file system that can be filled. Raises `PermissionError` unless that is allowed."""
+    Path(folder).mkdir(exist_ok=True)
+    command = ["mount", "-t", "tmpfs", "-o", f"size={mebibytes}m", "tmpfs", folder]
+    if subprocess.run(command, capture_output=True).returncode:
+        raise PermissionError("mounting a small disk needs root")
+    folder = Path(folder).resolve()
+    try:
+        yield folder
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-def _serve_nodes():
-    from ray.cluster_utils import Cluster as RayCluster
-
-    cluster = RayCluster()
-    for number, line in enumerate(sys.stdin):
-        os.environ["SELFREG_CACHE"] = os.path.abspath(f"cache-{number}")
-        # Nodes that shared a folder would replace the job's files under each other.
-        own = (
-            {"temp_dir": os.path.abspath(str(number))}
-            if number
-            else {"dashboard_host": "127.0.0.1"}
-        )
-        node = cluster.add_node(
-            wait=False, dashboard_agent_listen_port=free_port(), **own, **json.loads(line)
-        )
-        raylet = node.all_processes["raylet"][0].process.pid
-        print("node", json.dumps([cluster.address, raylet]), flush=True)
-
-
-if __name__ == "__main__":
-    _serve_nodes()
+def fill(disk):
+    """Returns the file that takes up the rest of the disk."""
+    with contextlib.suppress(OSError), open(disk / "filler", "ab", buffering=0) as file:
+        while True:
+            file.write(bytes(2**20))
+    return disk / "filler"

@@ -134,19 +134,24 @@ def drive(spec, folder="run", overrides=None, kill_if=None, worker=work):
         resources = search.spec.resources
         nodes = [Node(resources.cpus * resources.workers, torch.cuda.device_count())]
         plan = Plan(search, ledger, Capacity(resources, nodes), lambda record: None)
-        while not plan.done:
-            if not (job := plan.next_job()):
-                plan.watch()
-                time.sleep(0 if plan.done else 0.05)
-                continue
-            record = ledger.records[job.record.id]
-            for report in worker(job, Workers(local_device(job.gpus)), lambda: False):
-                store(run, record, report)
-                if not plan.report(record.id, report):
-                    break
-                if kill_if and kill_if(record):
-                    raise Killed
+        run_here(plan, kill_if, worker)
     return selfreg_ray.open_run(folder)
+
+
+def run_here(plan, kill_if=None, worker=work):
+    """Does what Ray Tune does with a plan, one job at a time."""
+    while not plan.done:
+        if not (job := plan.next_job()):
+            plan.watch()
+            time.sleep(0 if plan.done else 0.05)
+            continue
+        record = plan.ledger.records[job.record.id]
+        for report in worker(job, Workers(local_device(job.gpus)), lambda: False):
+            store(plan.ledger.folder, record, report)
+            if not plan.report(record.id, report):
+                break
+            if kill_if and kill_if(record):
+                raise Killed
 
 
 def weights(run, trial="0000"):

@@ -1,48 +1,21 @@
-"""Jobs on a real cluster of three nodes, and the files that start such clusters."""
+"""Searches on real clusters of several nodes."""
 
 import json
 import os
+import re
 import shutil
-import subprocess
+import signal
 import urllib.error
 import urllib.request
-from importlib import resources
 from pathlib import Path
 
-import jsonschema
 import pytest
 
 import selfreg_ray
-from selfreg_ray.spec.load import parse_yaml
-from tests.servers import Cluster, family, kill, wait_for
+from tests.clusters import Autoscaled, Cluster
+from tests.servers import family, kill, wait_for
 from tests.support import PROJECT, class_folders, saved, scripted, selfreg
-from tests.test_ray import X, trials
-
-CLUSTERS = PROJECT / "clusters"
-
-
-@pytest.mark.parametrize("name", ["aws", "gcp", "on-premises"])
-def test_launcher_files_meet_rays_schema_with_the_token_on(name):
-    config = parse_yaml((CLUSTERS / f"{name}.yaml").read_text())
-    jsonschema.validate(
-        config, json.loads((resources.files("ray.autoscaler") / "ray-schema.json").read_text())
-    )
-    head, worker = (config[f"{node}_start_ray_commands"][-1] for node in ("head", "worker"))
-    assert all(line.startswith("RAY_AUTH_MODE=token ray start") for line in (head, worker))
-    assert "--dashboard-host=127.0.0.1" in head
-    assert "security_group" not in config["provider"]
-
-
-def test_the_ray_job_has_the_token_on_and_no_outside_address():
-    import ray
-
-    job = parse_yaml((CLUSTERS / "rayjob.yaml").read_text())["spec"]
-    cluster = job["rayClusterSpec"]
-    assert cluster["authOptions"] == {"mode": "token"}
-    assert cluster["headGroupSpec"]["serviceType"] == "ClusterIP"
-    assert cluster["rayVersion"].split(".")[:2] == ray.__version__.split(".")[:2]
-    subprocess.run(["bash", "-n", "-c", job["entrypoint"]], check=True)
-    subprocess.run(["bash", "-n", CLUSTERS / "slurm.sh"], check=True)
+from tests.test_ray import X, diary, slowly, started, trials
 
 
 @pytest.fixture
@@ -101,3 +74,109 @@ def test_storage_that_other_nodes_cannot_see_is_refused(cluster):
     error = selfreg("search", saved(scripted()), *words, status=2, env=cluster.client).stderr
     assert "cannot see the storage" in error
     assert "use a bucket" in error
+
+
+def output():
+    return Path("output.txt").read_text()
+
+
+def searching(cluster, spec, *words):
+    line = ["search", saved(spec), "--address", cluster.address, *words]
+    return started(*line, env=os.environ | cluster.client)
+
+
+def epochs(url="runs/spec"):
+    return [(trial.state, [epoch.number for epoch in trial.history]) for trial in trials(url)]
+
+
+@pytest.mark.slow
+def test_an_autoscaled_cluster_grows_from_nothing_outlives_an_eviction_and_shrinks(s3):
+    s3.fs.put(class_folders("set") + "/", f"{s3.url}/set/", recursive=True)
+    search, url = {"trials": 9, "prune": False}, f"{s3.url}/runs/spec"
+    data = {"source": f"{s3.url}/set"}
+    spec = scripted(search, {"gpus": "whole"}, data, x=X, pause=1, epochs=4)
+    with (
+        Autoscaled(3, CPU=1, GPU=1) as cluster,
+        searching(cluster, spec, "--storage", f"{s3.url}/runs") as driver,
+    ):
+        assert not cluster.workers()
+        wait_for(lambda: len(trials(url, lambda trial: trial.checkpoint)) == 3, what="growth")
+        assert len(cluster.workers()) == 3
+        cluster.workers()[0].send_signal(signal.SIGTERM)
+        assert driver.wait() == 0, output()
+        wait_for(lambda: not cluster.workers(), what="the end of the workers")
+    assert epochs(url) == [("complete", [0, 1, 2, 3])] * 9
+    assert trials(url, lambda trial: trial.restarts)
+
+
+@pytest.mark.slow
+def test_a_request_that_no_node_fits_is_named_while_it_waits_and_then_given_up():
+    spec = scripted({"patience": 8}, {"cpus": 64})
+    with Autoscaled(1, CPU=1) as cluster, searching(cluster, spec) as driver:
+        assert driver.wait() == 1
+        assert not cluster.workers()
+    assert re.search(r"Waiting for a node since [\d:]+: a trial needs 64 CPUs", output())
+    assert "selfreg resume" in output()
+
+
+@pytest.mark.slow
+def test_cards_that_join_later_are_used(cluster):
+    cluster.add_node()
+    spec = slowly(3, {"gpus": "whole"}) | {"search": {"trials": 3, "prune": False, "confirm": 0}}
+    spec["params"] |= {"pause": 0.5, "epochs": 8}
+    with searching(cluster, spec) as driver:
+        wait_for(lambda: trials("runs/spec", lambda trial: trial.checkpoint))
+        with_card = cluster.add_node(cpus=2, gpus=2)
+        wait_for(lambda: trials("runs/spec")[2:] and trials("runs/spec")[2].checkpoint)
+        last = int(Path("diary").read_text().split()[-2])
+        assert last in [process.pid for process in family(with_card)]
+        assert driver.wait() == 0, output()
+    assert epochs() == [("complete", list(range(8)))] * 3
+
+
+@pytest.mark.slow
+def test_a_card_that_torch_cannot_see_is_named_by_check_and_by_the_search(cluster):
+    cluster.add_node(gpus=1, SELFREG_PRETEND_GPUS="", CUDA_VISIBLE_DEVICES="63")
+    words = saved(scripted({"patience": 60}, {"gpus": "whole"})), "--address", cluster.address
+    for command, status in (("check", 2), ("search", 1)):
+        error = selfreg(command, *words, status=status, env=cluster.client).stderr
+        assert re.search(r"127\.0\.0\.1.*declares a GPU that torch .* cannot use", error), error
+    assert not trials("runs/spec", lambda trial: trial.finished or trial.history)
+
+
+@pytest.mark.slow
+def test_check_tries_each_kind_of_node(s3, cluster):
+    cluster.add_node(cpus=1)
+    cluster.add_node(cpus=2, gpus=1)
+    words = ["check", saved(scripted()), "--storage", s3.url, "--address", cluster.address]
+    nodes = json.loads(selfreg(*words, "--json", env=cluster.client).stdout)["nodes"]
+    assert sorted((n["cpus"], n["gpus"], n["problems"]) for n in nodes) == [(1, 0, []), (2, 1, [])]
+    assert not s3.fs.find(s3.url)
+    cluster.add_node(cpus=3, AWS_ENDPOINT_URL="http://127.0.0.1:9", AWS_MAX_ATTEMPTS="1")
+    assert "cannot see the storage" in selfreg(*words, status=2, env=cluster.client).stderr
+
+
+@pytest.mark.slow
+def test_evicted_workers_go_on_from_the_newest_checkpoint(cluster):
+    nodes = [cluster.add_node() for _ in range(2)]
+    spec = slowly(1, {"workers": 2})
+    spec["params"] |= {"pause": 0.5, "epochs": 8}
+    with searching(cluster, spec) as driver:
+        wait_for(lambda: trials("runs/spec", lambda trial: trial.epochs >= 2))
+        os.kill(nodes[0], signal.SIGTERM)
+        cluster.add_node()
+        assert driver.wait() == 0, output()
+    assert epochs() == [("complete", list(range(8)))]
+    assert diary()[0.5, 0] == diary()[0.5, 3] == 1
+
+
+@pytest.mark.slow
+def test_a_node_that_fails_every_trial_uses_up_none_of_the_budget(cluster):
+    cluster.add_node()
+    cluster.add_node(SCRIPTED_FAULT="assert")
+    spec = slowly(6)
+    spec["params"] |= {"pause": 0.5}
+    with searching(cluster, spec) as driver:
+        assert driver.wait() == 0, output()
+    assert epochs() == [("complete", [0, 1, 2, 3])] * 6
+    assert "device-side assert" in output()

@@ -1,10 +1,12 @@
-"""These need a CUDA card. Only the last needs Ray."""
+"""These need a CUDA card. Only the one in which trials share a card needs Ray."""
 
 import pytest
 import torch
 
 import selfreg_ray
+from selfreg_ray.methods import Step
 from selfreg_ray.methods.registry import METHODS
+from selfreg_ray.methods.workers import Workers
 from tests.support import Killed, built, drive, scripted, tiny
 
 pytestmark = pytest.mark.gpu
@@ -26,7 +28,7 @@ def test_trains_resumes_and_exports_for_a_cpu(method):
         torch.testing.assert_close(card(*images).cpu(), cpu(*images), atol=0.05, rtol=0.05)
 
 
-@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"active"}))
+@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"active", "probe"}))
 def test_a_step_never_waits_for_the_card(method):
     loop = built(tiny(method, resources=CARD))
     for index in range(10):
@@ -39,7 +41,7 @@ def test_a_step_never_waits_for_the_card(method):
     assert next(loop.method.parameters()).is_cuda
 
 
-@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"active"}))
+@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"active", "probe"}))
 def test_replayed_steps_train_as_eager_ones(method, monkeypatch):
     from selfreg_ray.training import loop
 
@@ -76,3 +78,13 @@ def test_trials_share_a_card_and_one_that_outgrows_its_share_gets_more():
     assert [trial.state for trial in run.trials] == ["complete"] * 3
     assert run.trials[1].restarts > 0
     assert run.trials[1].gpu_memory > 0.3
+
+
+def test_two_updates_with_one_optimizer_replay_their_own_passes():
+    weight, replays = torch.zeros(1, device="cuda", requires_grad=True), {}
+    optimizer = torch.optim.SGD([weight], 1)
+    for index in range(6):
+        step = Step(index, 0, 0, 1, 0, Workers(weight.device), replays)
+        step.minimise(optimizer, lambda: {"loss": weight.sum()})
+        step.minimise(optimizer, lambda: {"loss": 10 * weight.sum()})
+    assert float(weight.detach()) == -66

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -12,26 +11,12 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import selfreg_ray
-from selfreg_ray import InputError, SearchError, cli
+from selfreg_ray import InputError, SearchError
 from selfreg_ray.exports import graphs
 from selfreg_ray.views.board import Mirror
 from tests.support import Killed, class_folders, drive, picture, saved, scripted, tiny
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "../x"]
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(line, status=0):
-        monkeypatch.setattr(sys, "argv", ["selfreg", *shlex.split(line)])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            cli.main()
-        printed = capsys.readouterr()
-        assert (ended.value.code or 0) == status, printed.err
-        return printed.err if status else printed.out
-
-    return run
 
 
 @pytest.fixture

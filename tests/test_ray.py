@@ -166,6 +166,27 @@ def test_two_train_workers_make_the_update_of_one():
     assert losses[0][0] != losses[0][-1]
 
 
+@pytest.mark.slow
+def test_workers_have_their_data_before_they_form_their_group():
+    """A worker that decoded afterwards would keep its peers waiting until they gave up."""
+    Path("own.py").write_text(
+        "import os, torch.distributed as dist\n"
+        "from selfreg_ray.methods.source_only.method import SourceOnly\n"
+        "from selfreg_ray.training import setup\n"
+        "def noting(*given, opening=setup.open_roles):\n"
+        f"    with open({os.path.abspath('notes')!r}, 'a') as notes:\n"
+        "        print(os.getpid(), dist.is_initialized(), file=notes)\n"
+        "    return opening(*given)\n"
+        "setup.open_roles = noting\n"
+        "class Own(SourceOnly): pass\n"
+    )
+    spec = tiny("source_only", resources={"workers": 2}) | {"method": "own.py:Own"}
+    selfreg("search", saved(spec))
+    notes = [line.split() for line in Path("notes").read_text().splitlines()]
+    assert len({pid for pid, _ in notes}) >= 2
+    assert {formed for _, formed in notes} == {"False"}
+
+
 def test_more_cpus_than_there_are_is_refused():
     error = selfreg("search", saved(scripted(resources={"cpus": 4096})), status=2).stderr
     assert "needs 4096 CPUs" in error

@@ -88,6 +88,14 @@ def test_a_mistake_gets_the_file_the_key_and_the_fix(old, new, message):
 
 
 LAUGHS = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+MERGES = "a0: &a0 {k: 1}\n" + "".join(
+    f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(12)
+)
+
+
+def test_a_date_that_does_not_exist_is_refused():
+    with pytest.raises(InputError, match="a date or a number is not valid"):
+        load_spec(written("method: 2024-13-45"))
 
 
 @pytest.mark.parametrize(
@@ -96,8 +104,13 @@ LAUGHS = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" f
         ("#" * 1_000_001, "1,000,000 bytes"),
         ("a: " + "[" * 100_000, "20 levels"),
         (LAUGHS, "100,000 values"),
+        (MERGES, "100,000 values"),
+        (
+            f"a: &a {'x' * 100_000}\nb: [{'*a, ' * 20_000}]",
+            "100,000 values or 1,000,000 characters",
+        ),
     ],
-    ids=["size", "nesting", "aliases"],
+    ids=["size", "nesting", "aliases", "merges", "long-aliases"],
 )
 @pytest.mark.timeout(30)
 def test_a_spec_past_a_limit_is_refused(text, limit):

@@ -8,14 +8,13 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-import selfreg_ray
 from selfreg_ray import InputError, SearchError
 from selfreg_ray.store import files, lease
 from selfreg_ray.store.files import Folder
 from selfreg_ray.store.lease import Lease
 from selfreg_ray.store.records import Epoch, Objective, Record, finite
 from selfreg_ray.store.run import RunFolder
-from tests.support import PROJECT, drive, same, scripted, tiny, weights
+from tests.support import drive, same, scripted, tiny, weights
 
 VALUES = st.recursive(
     st.none()
@@ -126,24 +125,3 @@ def test_a_silent_driver_elsewhere_is_replaced_and_may_write_no_more(folder, mon
             first.check()
         first.__exit__()
         assert lease.is_held(folder)
-
-
-def test_a_later_format_is_refused():
-    run = drive(scripted())
-    run.folder.save_manifest(run.manifest.model_copy(update={"format_version": 3}))
-    with pytest.raises(InputError, match="upgrade selfreg_ray"):
-        selfreg_ray.open_run("run")
-
-
-def test_format_version_1_opens_whole():
-    stored = PROJECT / "tests/format-1"
-    expected = json.loads((stored / "expected.json").read_text())
-    run = selfreg_ray.open_run(stored / "run")
-    status = run.status()
-    assert {key: status[key] for key in expected["status"]} == expected["status"]
-    assert "Learning curves" in Path(run.report()).read_text()
-    for model in (stored / "model", run.export("model")):
-        rows = selfreg_ray.load_model(model, device="cpu").predict("generated://digits")[:5]
-        assert [row["label"] for row in rows] == [row["label"] for row in expected["predictions"]]
-        probabilities = [row["probability"] for row in expected["predictions"]]
-        assert [row["probability"] for row in rows] == pytest.approx(probabilities, abs=1e-4)

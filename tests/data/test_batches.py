@@ -1,4 +1,8 @@
+import contextlib
+import gc
+import os
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from selfreg_ray.data.images import holdout
-from selfreg_ray.methods import Step
+from selfreg_ray.methods import Role, Step
 from selfreg_ray.methods.workers import Workers
 from selfreg_ray.store.cache import clear_cache
 from tests.data.test_readers import opened, pixels
@@ -45,6 +49,38 @@ def test_the_cache_keeps_to_its_bound_and_can_be_cleared(cache, monkeypatch):
     assert len(list(cache.glob("*/pixels"))) == 2
     assert clear_cache() > 10_000
     assert not list(cache.iterdir())
+
+
+def test_what_is_in_use_outlasts_the_bound_and_clear_cache(cache, monkeypatch):
+    monkeypatch.setenv("SELFREG_CACHE_GIB", str(12_000 / 2**30))
+    held = [opened(class_folders(f"set{number}", seed=number)) for number in range(3)]
+    expected, files = list(map(pixels, held)), sorted(cache.glob("*/pixels"))
+    assert [images.streamed for images in held] == [False, False, True]
+    clear_cache()
+    assert [opened(f"set{number}").streamed for number in range(3)] == [False, False, True]
+    assert sorted(cache.glob("*/pixels")) == files
+    assert all((pixels(one) == other).all() for one, other in zip(held, expected, strict=True))
+
+
+def test_interrupted_decodes_count_towards_the_bound(cache, monkeypatch):
+    monkeypatch.setenv("SELFREG_CACHE_GIB", str(12_000 / 2**30))
+    monkeypatch.setattr("selfreg_ray.data.pixels.write_at", lambda *_: sys.exit())
+    for number in range(5):
+        with contextlib.suppress(SystemExit):
+            opened(class_folders(f"set{number}", seed=number))
+        gc.collect()
+    assert 0 < sum(file.stat().st_size for file in cache.rglob("*") if file.is_file()) <= 12_000
+
+
+def test_a_linked_file_that_changes_at_the_same_size_is_decoded_again(cache):
+    picture("elsewhere.bmp", 0)
+    Path("set").mkdir()
+    Path("set/link.bmp").symlink_to(Path("elsewhere.bmp").resolve())
+    opened("set", Role())
+    dates = os.stat("elsewhere.bmp")
+    new = picture("elsewhere.bmp", 1)
+    os.utime("elsewhere.bmp", ns=(dates.st_atime_ns, dates.st_mtime_ns))
+    assert (pixels(opened("set", Role()))[0] == new).all()
 
 
 def test_data_too_large_for_the_cache_streams_to_the_same_result(cache, monkeypatch):

@@ -25,7 +25,20 @@ from selfreg_ray.methods.fixed import Split, Trunk
 from selfreg_ray.methods.logistic import fit_logistic
 from selfreg_ray.spec.load import load_spec, shipped_specs
 from tests.data.test_readers import opened
-from tests.support import CPU, PROJECT, VIT, Killed, built, close, drive, same, state, tiny, weights
+from tests.support import (
+    CPU,
+    PROJECT,
+    VIT,
+    Killed,
+    built,
+    close,
+    drive,
+    same,
+    saved,
+    state,
+    tiny,
+    weights,
+)
 
 DEEP_VIT = VIT | {"backbone_args": VIT["backbone_args"] | {"depth": 3}}
 OWN = """
@@ -258,3 +271,40 @@ def test_balancing_evens_out_classes_as_far_as_it_is_asked_to(seed):
     close(none, skewed, 1e-6)
     close(full.mean(0), [0.25] * 4, 1e-3)
     assert full.mean(0).std() < half.mean(0).std() < none.mean(0).std()
+
+
+@pytest.mark.parametrize(
+    ("backbone", "changes", "setting"),
+    [
+        ("resnet10t", {"batch_size": 1}, "params.batch_size"),
+        ("inception_v3", {}, "data.image_size"),
+    ],
+)
+def test_check_names_the_setting_that_a_backbone_cannot_take(backbone, changes, setting, command):
+    spec = tiny("source_only", backbone=backbone, backbone_args={}, pretrained=False, **changes)
+    assert setting in command(f"check {saved(spec)}", status=2)
+
+
+OWN_STAGE = """
+from selfreg_ray.methods import Variant
+from selfreg_ray.methods.registry import load_method
+from selfreg_ray.methods.source_only.method import SourceOnly
+
+class Staged(SourceOnly):
+    @classmethod
+    def stages(cls, settings, reference):
+        return [Variant("first", load_method({method!r}).settings_type(**{params!r}), {method!r})]
+
+    def evaluate(self, epoch):
+        assert self.context.stages["first"].image_size == 16
+        return super().evaluate(epoch)
+"""
+
+
+@pytest.mark.parametrize("method", ["dino", "fixbi", "selfreg"])
+def test_any_method_can_be_a_stage_with_data_of_its_own(method):
+    stage = tiny(method)
+    Path("own.py").write_text(OWN_STAGE.format(method=method, params=stage["params"]))
+    run = drive(tiny("source_only", data=stage["data"]) | {"method": "own.py:Staged"})
+    assert run.best.state == "complete"
+    assert run.records[run.best.stages["first"]].method == method

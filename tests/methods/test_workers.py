@@ -42,7 +42,11 @@ def pair(rank, root):
         for method, spec in SPECS.items():
             drive(spec, f"{root}/{method}", {"resources.workers": 2}, worker=lead)
         workers.gather_objects(None)
-    torch.save((ends, seen), f"{root}/{rank}.pt")
+    # Each worker has a gradient for one of three weights, and none for the last.
+    unevenly = [torch.nn.Parameter(torch.zeros(size)) for size in (1, 2, 3)]
+    unevenly[rank].sum().backward()
+    workers.average_gradients(unevenly)
+    torch.save((ends, seen, [weight.grad for weight in unevenly]), f"{root}/{rank}.pt")
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +61,12 @@ def test_workers_end_with_one_state(root):
     for method in METHODS:
         assert selfreg_ray.open_run(root / method).best.state == "complete"
         assert same(first[method], second[method]), method
+
+
+def test_a_weight_that_only_one_worker_used_gets_its_share_of_the_gradient(root):
+    for rank in range(2):
+        first, second, unused = torch.load(root / f"{rank}.pt")[2]
+        assert (first.tolist(), second.tolist(), unused) == ([0.5], [0.5, 0.5], None)
 
 
 def test_fixbi_takes_its_threshold_over_the_whole_batch(root):
