@@ -29,6 +29,7 @@ OTHERS = {
     "calls": "commands:every_call",
     "commands": "commands:every_command",
     "forecast": "commands:forecast",
+    "many-shards": "shards:many_shards",
     "slots": "slots:busy_slots",
     "faults": "faults:faults",
     "curves": "efficiency:record",

@@ -118,7 +118,7 @@ def _main_job(run, photos):
 
 def fine_tuning(repeats):
     """Three epochs with every other setting at its default, at the 128 pixels of these copies."""
-    for backbone in (DINOV2, "resnet50.tv_in1k", "resnet50.a1_in1k", "convnext_tiny.in12k_ft_in1k"):
+    for backbone in ("convnext_tiny.in12k_ft_in1k", "resnet50.tv_in1k", DINOV2):
         spec = {
             "method": "source_only",
             "data": {"source": "data/pacs/photo", "image_size": 128},

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -106,6 +107,9 @@ def check(
         str | None, _option("Also try a cluster's nodes: auto, HOST:PORT or its dashboard's URL.")
     ] = None,
     storage: Storage = "runs",
+    sheet: Annotated[
+        str | None, _option("PNG file for sample images. Default: SPEC-samples.png.")
+    ] = None,
 ) -> None:
     """Validate a spec and its data, time a few steps, and forecast the search."""
     where: dict[str, Any] = {"overrides": _overrides(set_), "address": address, "storage": storage}
@@ -114,7 +118,7 @@ def check(
 
         submit_check(spec, **where)
         return
-    forecast = selfreg_ray.check(spec, **where)
+    forecast = selfreg_ray.check(spec, sheet=sheet or f"{Path(spec).stem}-samples.png", **where)
     print(forecast.model_dump_json(indent=1) if as_json else forecast)
 
 
@@ -293,12 +297,13 @@ def evaluate(
     as_json: Json = False,
     reference: Annotated[str | None, _option("Labelled training set, for dino.")] = None,
     masks: Annotated[str | None, _option("Folder of masks, for cyclegan.")] = None,
+    images: Annotated[str | None, _option("Folder that a table's paths start from.")] = None,
     method: OwnMethod = None,
     backbone: OwnBackbone = None,
 ) -> None:
     """Score an exported model."""
     scores = selfreg_ray.load_model(model, method, backbone=backbone).evaluate(
-        data, reference, masks
+        data, reference, masks, images
     )
     if as_json:
         _print_json(scores)

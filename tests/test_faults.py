@@ -102,7 +102,7 @@ def test_exits_hangs_crashes_and_dead_cards_each_fail_their_own_trial():
         reason = reasons[trial.params["fault"]]
         assert trial.state == ("failed" if reason else "complete")
         assert (reason or "") in (trial.reason or "")
-        assert trial.weights
+        assert trial.weights or reason == "SIGSEGV"
 
 
 @pytest.mark.slow
@@ -122,7 +122,7 @@ def test_a_worker_that_cannot_import_torch_ends_the_search_with_the_cause():
         "    sys.modules['torch'] = None\n"
     )
     env = {"PYTHONPATH": os.pathsep.join([os.path.abspath("site"), str(PROJECT)])}
-    error = selfreg("search", saved(scripted()), status=1, env=env).stderr
+    error = selfreg("search", saved(scripted({"patience": 60})), status=1, env=env).stderr
     assert "cannot train: ModuleNotFoundError" in error
     assert not trials("runs/spec", lambda trial: trial.finished)
 

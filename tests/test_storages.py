@@ -61,8 +61,8 @@ def test_a_search_in_a_bucket_gives_what_one_on_a_disk_does(bucket, without_ray)
     for name in local.names():
         files.write(name, local.read(name))
     spec = tiny("source_only", data={"source": files.url, "test": None}, lr={"choices": [0.1, 1]})
-    selfreg_ray.search(spec, storage=bucket, name="lr[1]")
-    run = selfreg_ray.resume(f"{bucket}/lr[1]", trials=2)
+    selfreg_ray.search(spec, storage=f"{bucket}/runs", name="lr[1]")
+    run = selfreg_ray.resume(f"{bucket}/runs/lr[1]", trials=2)
     assert (run.state, len(run.trials)) == ("finished", 2)
     assert same(weights(run), weights(drive(spec, overrides={"data.source": "set"})))
     assert selfreg_ray.load_model(run.export(f"{bucket}/model")).classes == ["a", "b", "c"]

@@ -16,6 +16,7 @@ from selfreg_ray.api.progress import Progress, clock
 from selfreg_ray.api.timing import Timing, time_training
 from selfreg_ray.data.listing import some
 from selfreg_ray.data.shared import estimating
+from selfreg_ray.data.summary import SetSummary
 from selfreg_ray.errors import InputError
 from selfreg_ray.notices import listening
 from selfreg_ray.planning.capacity import Capacity, Node
@@ -24,7 +25,7 @@ from selfreg_ray.planning.preparation import PreparedSearch, prepare
 from selfreg_ray.results.study import rungs
 from selfreg_ray.runtime.cluster import connected, local_cpus
 from selfreg_ray.runtime.probes import NodeCheck, check_nodes
-from selfreg_ray.spec.load import SpecLike, load_spec, spec_label
+from selfreg_ray.spec.load import SpecLike, load_spec, locate, spec_label
 from selfreg_ray.spec.ranges import canonical
 from selfreg_ray.spec.space import Params
 from selfreg_ray.store.files import Folder
@@ -41,6 +42,7 @@ TRAINER_SECONDS = 10
 
 
 class Forecast(BaseModel):
+    data: dict[str, SetSummary]
     images: dict[str, int]
     trials: int
     stages: int
@@ -56,6 +58,8 @@ class Forecast(BaseModel):
     storage_bytes: int
     cache_bytes: int
     notes: list[str]
+    # Where the sample images were written.
+    sheet: str | None = None
     # With an address, each kind of node.
     nodes: list[NodeCheck] = []
 
@@ -66,7 +70,8 @@ class Forecast(BaseModel):
         card = f", and {self.gpu_share:.0%} of a card" * bool(self.gpu_share)
         lines = [
             "The spec and its data are valid.",
-            "Images:   " + ", ".join(f"{count:,} {role}" for role, count in self.images.items()),
+            *(line for role, found in self.data.items() for line in found.lines(role)),
+            *[f"Samples:  {self.sheet}"] * bool(self.sheet),
             f"Work:     trials {self.trials}, shared stages {self.stages}, "
             f"confirmation runs {self.confirmations}",
             f"A trial:  {clock(self.trial_seconds)} on {self.device}, {self.parallel} at once",
@@ -88,10 +93,12 @@ def check(
     overrides: Mapping[str, Any] | None = None,
     address: str | None = None,
     storage: str | os.PathLike[str] = "runs",
+    sheet: str | os.PathLike[str] | None = None,
 ) -> Forecast:
     """Raises `InputError` for all that `search` would, and writes no run.
 
     Only with an `address` does it use Ray: it then tries each kind of node of that cluster.
+    `sheet` names a PNG file to write, with sample images of each class.
     """
     with listening(Progress(quiet=False).notice):
         search = prepare(load_spec(spec, overrides), spec_label(spec))
@@ -99,6 +106,13 @@ def check(
         with estimating() as features:
             forecast = _forecast(search, features)
     forecast.nodes = nodes
+    if sheet:
+        parent, _, name = locate(sheet).rpartition("/")
+        try:
+            Folder(parent or "/").write(name, search.sample_sheet())
+            forecast.sheet = locate(sheet)
+        except OSError as error:
+            forecast.notes.append(f"The sample images could not be written: {error}")
     if nodes and search.spec.resources.gpus and not any(node.gpus for node in nodes):
         forecast.notes.append(
             "No node with a GPU came up. To insist on one, set resources.gpus: 1."
@@ -152,6 +166,7 @@ def _forecast(search: PreparedSearch, features: dict[str, float]) -> Forecast:
 
     kept = min(trials, budget.keep + slots + budget.audit * ("test" in search.fingerprints))
     return Forecast(
+        data=search.summaries(),
         images={role: found.count for role, found in search.fingerprints.items()},
         trials=trials,
         stages=len(stages),

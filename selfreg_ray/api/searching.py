@@ -127,6 +127,8 @@ def _start(
     with listening(progress.notice):
         progress.say("Checking the spec and decoding the images")
         prepared = prepare(spec, spec_label(given))
+        for role, summary in prepared.summaries().items():
+            progress.say("\n".join(summary.lines(role)))
         manifest = prepared.manifest(name)
         manifest.hints = inheritance.hints(earlier, prepared) if earlier else []
         with connected(address, spec, log) as connection:
@@ -177,6 +179,8 @@ def _drive(
     progress.say(f"Run: {ledger.folder.url}")
     try:
         ledger.remove_unnamed()
+        if capacity.may_grow:
+            prepared.publish_data(ledger.folder)
         events.write_experiment(ledger.folder, manifest)
         progress.plan = Plan(prepared, ledger, capacity, progress.changed, earlier)
         with progress:

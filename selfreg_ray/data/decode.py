@@ -1,98 +1,127 @@
-"""Turns one image file into square 8-bit RGB pixels, as a viewer shows it."""
+"""Turns stored images into square 8-bit RGB pixels, as a viewer shows them."""
 
 import hashlib
 import io
+import itertools
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
+from selfreg_ray.data.contents import batches, contents
+from selfreg_ray.data.depth import Extent, to_bytes
+from selfreg_ray.data.formats import FORMATS
 from selfreg_ray.data.listing import Listing
 from selfreg_ray.store.files import is_local
 
 MAX_PIXELS = 150_000_000
 DIGEST_BYTES = 12
-
+# From so many images on, processes repay their start: small images keep the interpreter busy.
+MANY_IMAGES = 20_000
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 # MAX_PIXELS takes the place of Pillow's own warning, which starts lower.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-class DecodeError(Exception):
-    """Names the file and what is wrong with it."""
+class Decoded(NamedTuple):
+    # H,W,3, or for a mask H,W,1 with 1 on the foreground.
+    pixels: np.ndarray
+    # Of the stored content.
+    digest: bytes
+    # For an image of more than 8 bits whose range was not given.
+    extent: Extent | None
 
 
-def read_image(listing: Listing, row: int, size: int | None) -> tuple[np.ndarray, bytes]:
-    """H,W,3 pixels, resized to `size` by `size` if given, and a digest of the stored content."""
-    return _read(listing, row, lambda image: _rgb(image, size), size)
+def decode_all(listing: Listing, size: int | None, masks: bool = False) -> Iterator[Decoded | str]:
+    """Each image in turn, resized to `size` if given, or a text that names it and its fault."""
+    cores = min(os.cpu_count() or 1, 32)
+    far = listing.stamps is not None and not is_local(listing.fs)
+    if size and len(listing) >= MANY_IMAGES and not far:
+        from joblib import Parallel, delayed
 
-
-def read_mask(listing: Listing, row: int, size: int) -> tuple[np.ndarray, bytes]:
-    """H,W,1 pixels that are 1 on the foreground."""
-    lossy = listing.names[row].lower().endswith((".jpg", ".jpeg", ".webp"))
-    return _read(listing, row, lambda image: _foreground(image, size, lossy), None)
-
-
-def in_parallel[T](listing: Listing, work: Callable[[int], T], rows: Sequence[int]) -> Iterator[T]:
-    """Pillow and remote reads release the interpreter, so threads are enough."""
-    if listing.arrays is not None:
-        yield from map(work, rows)
+        pieces = batches(listing, int(np.clip(2**23 // size**2, 8, 2048)))
+        pool = Parallel(cores, return_as="generator", batch_size=1, idle_worker_timeout=5)
+        yield from itertools.chain.from_iterable(
+            pool(delayed(_decode)(piece, size, masks) for piece in pieces)
+        )
         return
-    threads = min(os.cpu_count() or 1, 16) if is_local(listing.fs) else 32
-    with ThreadPoolExecutor(threads) as pool:
-        for start in range(0, len(rows), 1024):
-            yield from pool.map(work, rows[start : start + 1024])
+    # Pillow and remote reads release the interpreter, so threads are enough.
+    pieces = batches(listing, 1 if listing.stamps else 64)
+    with ThreadPoolExecutor(32 if far else cores if listing.fs else 1) as threads:
+        for window in itertools.batched(pieces, 256 if listing.stamps else 2 * cores):
+            for found in threads.map(lambda piece: _decode(piece, size, masks), window):
+                yield from found
 
 
-def _read(
-    listing: Listing, row: int, convert: Callable[[Image.Image], np.ndarray], size: int | None
-) -> tuple[np.ndarray, bytes]:
-    name = listing.names[row]
-    too_large = f"{name}: past the limit of {MAX_PIXELS:,} pixels"
-    if listing.arrays is not None:
-        content = listing.arrays[row].tobytes()
-        return convert(Image.fromarray(listing.arrays[row])), _digest(content)
-    try:
-        content = listing.fs.cat_file(name)
-        image = Image.open(io.BytesIO(content))
-        if image.width * image.height > MAX_PIXELS:
-            raise DecodeError(too_large)
-        if size:
-            # JPEG decodes faster at a fraction of its size.
-            image.draft(None, (2 * size, 2 * size))
-        return convert(ImageOps.exif_transpose(image)), _digest(content)
-    except Image.DecompressionBombError:
-        raise DecodeError(too_large) from None
-    except UnidentifiedImageError:
-        raise DecodeError(f"{name}: {'not an image' if content else 'an empty file'}") from None
-    except (OSError, ValueError, SyntaxError) as error:
-        raise DecodeError(f"{name}: {error}") from None
+def _decode(batch: Listing, size: int | None, masks: bool) -> list[Decoded | str]:
+    found: list[Decoded | str] = []
+    stored = contents(batch) if batch.arrays is None else batch.arrays
+    for name, content in zip(batch.names, stored, strict=True):
+        try:
+            image = _opened(content)
+            lossy = name.lower().endswith((".jpg", ".jpeg", ".webp"))
+            pixels, extent = (
+                (_foreground(image, size, lossy), None) if masks else _rgb(image, size, batch.range)
+            )
+        except Image.DecompressionBombError:
+            found.append(f"{name}: past the limit of {MAX_PIXELS:,} pixels")
+        except UnidentifiedImageError:
+            found.append(f"{name}: {'not an image' if content else 'an empty file'}")
+        except Exception as error:  # Each of Pillow's readers has errors of its own.
+            found.append(f"{name}: {error}")
+        else:
+            raw = content.tobytes() if isinstance(content, np.ndarray) else content
+            found.append(Decoded(pixels, hashlib.sha256(raw).digest()[:DIGEST_BYTES], extent))  # type: ignore[arg-type]
+    return found
 
 
-def _digest(content: bytes) -> bytes:
-    return hashlib.sha256(content).digest()[:DIGEST_BYTES]
+def _opened(content: bytes | np.ndarray | OSError) -> Image.Image:
+    if isinstance(content, OSError):
+        raise content
+    if isinstance(content, np.ndarray):
+        return Image.fromarray(content)
+    image = Image.open(io.BytesIO(content), formats=FORMATS)
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    image.load()
+    # `ImageOps.exif_transpose` also writes the other tags again, and fails on a mistyped one.
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
 
 
-def _rgb(image: Image.Image, size: int | None) -> np.ndarray:
+def _rgb(
+    image: Image.Image, size: int | None, given: tuple[float, float] | None
+) -> tuple[np.ndarray, Extent | None]:
+    extent = None
     if image.mode.startswith("I") or image.mode == "F":
-        values = np.asarray(image, np.float32)
-        scale = 1 / 257 if image.mode != "F" else 255 if values.max() <= 1 else 1
-        image = Image.fromarray(np.rint(values * scale).clip(0, 255).astype(np.uint8))
+        values = np.asarray(image)
+        extent = Extent.of(values)
+        image = Image.fromarray(to_bytes(values, *(given or (0, extent.white))))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    if image.mode != "L":
+    if image.mode not in ("L", "RGB"):
         image = image.convert("RGB")
     if size:
         image = image.resize((size, size), Image.Resampling.BILINEAR)
-    return np.asarray(image.convert("RGB"))
+    return np.asarray(image.convert("RGB")), None if given else extent
 
 
-def _foreground(image: Image.Image, size: int, lossy: bool) -> np.ndarray:
+def _foreground(image: Image.Image, size: int | None, lossy: bool) -> np.ndarray:
     soft = image.mode not in ("P", "1") and len(image.getcolors(32) or range(33)) > 32
     if len(image.getbands()) > 1:
         image = Image.fromarray(np.asarray(image.convert("RGB")).max(2))
-    values = np.asarray(image.resize((size, size), Image.Resampling.NEAREST))
+    values = np.asarray(image.resize((size, size), Image.Resampling.NEAREST) if size else image)
     # Class numbers and 0/1 masks count from 1; JPEG noise and soft edges are cut at half.
     return (values > (values.max() / 2 if lossy or soft else 0)).astype(np.uint8)[..., None]

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from selfreg_ray.data.arrays import from_arrays
 from selfreg_ray.data.listing import Listing
+from selfreg_ray.data.reading.arrays import from_arrays
 from selfreg_ray.errors import InputError
 from selfreg_ray.seeds import derive_seed
 from selfreg_ray.spec.settings import hint

@@ -71,6 +71,17 @@ class Images:
         """Whether `take` has to decode files."""
         return self.pixels.array is None and not self.features
 
+    @property
+    def looks(self) -> np.ndarray:
+        """A number for each image, which is the same for its copies."""
+        return self.pixels.looks[self.rows]
+
+    def originals(self) -> tuple[np.ndarray, np.ndarray]:
+        """The indices of the images that repeat no earlier one, and each image's among those."""
+        _, first, group = np.unique(self.looks, return_index=True, return_inverse=True)
+        kept = np.sort(first)
+        return kept, np.searchsorted(kept, first)[group]
+
     def with_features(self, features: Features | None) -> Self:
         return dataclasses.replace(self, features=features)
 
@@ -88,8 +99,12 @@ class Images:
         return self.subset(np.arange(min(count, len(self))))
 
     def split(self, share: float, seed: int) -> tuple[Self, Self]:
-        """The images to train on and those held out, each class in proportion."""
-        held = holdout(self._strata(), min(share, MAX_HELD_OUT / len(self)), seed)
+        """The images to train on and those held out, each class in proportion.
+
+        All the copies of an image are on one side.
+        """
+        kept, original = self.originals()
+        held = holdout(self._strata()[kept], min(share, MAX_HELD_OUT / len(self)), seed)[original]
         if not held.any():
             raise InputError(f"{self.name}: too few images to hold any out for scoring")
         return self.subset(np.flatnonzero(~held)), self.subset(np.flatnonzero(held))

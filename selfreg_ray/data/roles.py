@@ -2,20 +2,23 @@
 
 import dataclasses
 import hashlib
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
+from selfreg_ray.data.classes import Classes, numbered
 from selfreg_ray.data.images import Images, LabelledImages
-from selfreg_ray.data.listing import natural_order
+from selfreg_ray.data.listing import Listing
 from selfreg_ray.data.pixels import Pixels
-from selfreg_ray.data.readers import list_images
+from selfreg_ray.data.questions import asking
+from selfreg_ray.data.reading import list_images
 from selfreg_ray.errors import InputError
 from selfreg_ray.seeds import digest
 from selfreg_ray.spec.schema import Data, Source
+from selfreg_ray.store import exchange
+from selfreg_ray.store.files import open_url
 from selfreg_ray.store.records import Fingerprint
 
 
@@ -36,33 +39,62 @@ def open_images(
     role: Role,
     size: int,
     split: str = "train",
-    classes: list[str] | None = None,
+    known: Classes | None = None,
 ) -> Images:
-    """Lists, checks and decodes one set. Given `classes`, its labels are numbered as those are."""
-    try:
-        listing = list_images(source, split, role.labels != "never")
-        labels = listing.labels
-        if role.labels == "optional" and len(set(labels or ())) < 2:
-            labels = None
-        if labels is None and role.labels == "required":
-            raise InputError(
-                f"{source.path} has no labels; put each class in a folder of its own, "
-                "or give a list file of paths and labels"
-            )
-        if role.captions and listing.captions is None:
-            raise InputError(f"{source.path} has no captions; give COCO's JSON or a CSV with them")
-        classes = labels and _classes(labels, classes)
-        pixels = Pixels(listing, size)
-        masks = Pixels(listing.masks, size, masks=True) if listing.masks else None
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
-    if labels is None or classes is None:
+    """Lists, checks and decodes one set. Its labels are numbered as the `known` classes are."""
+    with asking(name, source):
+        labelled = role.labels != "never"
+        listing = _published(name, source, labelled) or list_images(source, split, labelled)
+        return opened(name, source, listing, role, size, known)
+
+
+def opened(
+    name: str, source: Source, listing: Listing, role: Role, size: int, known: Classes | None
+) -> Images:
+    """Decodes a listing of `source`, after checking that it suits its role."""
+    labelled = role.labels != "never" and listing.labels is not None
+    labelled = labelled and (role.labels == "required" or len(set(listing.labels or ())) > 1)
+    if not labelled and role.labels == "required":
+        raise InputError(
+            f"{source.path} has no labels (it was read as {listing.layout}); put each class in a "
+            "folder of its own, or give a table of paths and labels"
+        )
+    if role.captions and listing.captions is None:
+        raise InputError(f"{source.path} has no captions; give COCO's JSON or a CSV with them")
+    classes, numbers = numbered(listing, known) if labelled else ([], np.zeros(0))
+    pixels = Pixels(listing, size)
+    masks = Pixels(listing.masks, size, masks=True) if listing.masks else None
+    if not labelled:
         return Images(name, pixels, np.argsort(pixels.digests, kind="stable"), masks)
-    number = {label: index for index, label in enumerate(classes)}
-    numbers = np.array([number[label] for label in labels])
     rows = np.lexsort((numbers, pixels.digests))
     captions = None if listing.captions is None else np.array(listing.captions, object)[rows]
     return LabelledImages(name, pixels, rows, masks, numbers[rows], classes, captions)
+
+
+def publish(data: Data, sets: Mapping[str, Images]) -> None:
+    """Stores what was listed and decoded here, so that no other node of the cluster repeats it."""
+    for role, images in sets.items():
+        key = _exchange_key(images.name, data.sources[role])
+        for part, pixels in (("masks", images.masks), ("listing", images.pixels)):
+            if pixels:
+                pixels.publish()
+            if images.pixels.listing.arrays is None:
+                exchange.publish(key, part, pixels.listing.to_bytes() if pixels else b"")
+
+
+def _exchange_key(name: str, source: Source) -> str:
+    return digest(name, source.model_dump())
+
+
+def _published(name: str, source: Source, labelled: bool) -> Listing | None:
+    key = _exchange_key(name, source)
+    if not (content := exchange.fetch(key, "listing")):
+        return None
+    listing = Listing.from_bytes(content, open_url(source.path)[0])
+    if content := exchange.fetch(key, "masks"):
+        masks = Listing.from_bytes(content, open_url(source.masks or source.path)[0])
+        listing = listing.but(masks=masks)
+    return listing if labelled else listing.but(labels=None, captions=None, class_folders={})
 
 
 def usual_part(key: str) -> str:
@@ -70,30 +102,35 @@ def usual_part(key: str) -> str:
     return {"test": "test", "validation": "val"}.get(key, "train")
 
 
+def classes_of(images: Images | None) -> Classes | None:
+    if not isinstance(images, LabelledImages):
+        return None
+    return Classes(images.classes, images.pixels.listing.class_folders)
+
+
 def open_roles(data: Data, roles: Mapping[str, Role]) -> dict[str, Images]:
     """Every set of `data` that has a role, with classes numbered as the source's."""
-    opened: dict[str, Images] = {}
+    sets: dict[str, Images] = {}
     faults = []
     for key, source in data.sources.items():
         if key not in roles:
             continue
-        role, first = roles[key], opened.get("source")
+        role, known = roles[key], classes_of(sets.get("source"))
         natural = role.scale and role.scale * data.image_size
         size = source.size or natural or data.load_size or data.image_size
-        classes = first.classes if isinstance(first, LabelledImages) else None
-        if classes is None and role.labels == "optional" and key != "source":
+        if known is None and role.labels == "optional" and key != "source":
             role = dataclasses.replace(role, labels="never")
         try:
             if source.size and not (role.scale and source.size >= data.image_size):
                 raise InputError(
                     f"data.{key}.size: applies to styles and contents, from image_size upward"
                 )
-            opened[key] = open_images(f"data.{key}", source, role, size, usual_part(key), classes)
+            sets[key] = open_images(f"data.{key}", source, role, size, usual_part(key), known)
         except InputError as error:
             faults.append(str(error))
     if faults:
         raise InputError("\n".join(faults))
-    return opened
+    return sets
 
 
 def fingerprint(images: Images) -> Fingerprint:
@@ -132,36 +169,5 @@ def changes(
     return found
 
 
-def overlap(one: Images, other: Images) -> int:
-    """How many of `other`'s images are also in `one`."""
-    return int(np.isin(other.pixels.digests[other.rows], one.pixels.digests[one.rows]).sum())
-
-
 def _hash(array: np.ndarray) -> str:
     return hashlib.blake2b(array.tobytes(), digest_size=16).hexdigest()
-
-
-def _classes(labels: list[str], known: list[str] | None) -> list[str]:
-    def plain(name: str) -> str:
-        return re.sub(r"^0+(?=\d+$)", "", re.sub(r"[\s_-]+", " ", name.casefold()).strip())
-
-    found = sorted(set(labels), key=natural_order)
-    spelt: dict[str, str] = {}
-    for name in known or found:
-        # Single letters that differ in case are classes of their own, as in character sets.
-        if spelt.setdefault(plain(name), name) != name and len(name) > 1 and not known:
-            raise InputError(
-                f"the classes '{spelt[plain(name)]}' and '{name}' differ only in spelling; "
-                "merge them or rename one"
-            )
-    unknown = [name for name in found if known and name not in known]
-    if known and unknown:
-        named = [
-            f"'{name}'" + (f" (spelt '{spelt[plain(name)]}' there)" if plain(name) in spelt else "")
-            for name in unknown[:20]
-        ]
-        raise InputError(
-            f"the training data has no class {', '.join(named)}; rename or remove it. "
-            f"Its classes are {', '.join(known[:20])}{', ...' if len(known) > 20 else ''}"
-        )
-    return known or found

@@ -81,17 +81,20 @@ def _weights(run: StoredRun, trial: str | None) -> tuple[StoredRun, Record, byte
 def _config(run: StoredRun, record: Record, model: Model) -> dict[str, Any]:
     manifest = run.manifest
     normalise = next((m for m in model.modules() if type(m).__name__ == "Normalise"), None)
+    source = manifest.spec.data.source
     statistics = normalise.named_buffers() if normalise else ()
     return {
         "format_version": FORMAT_VERSION,
         "type": model.type_name(),
         "model": model.config,
         "classes": model.config.get("classes"),
+        "class_folders": manifest.class_folders,
         "preprocessing": {
             "input": "float32 RGB in 0..1, shaped N,C,H,W; the model does all that follows",
             "resize": [model.load_size, model.load_size],
             "interpolation": "bilinear, antialiased",
             "centre_crop": model.image_size,
+            **({"range": source.range} if source and source.range else {}),
             **{name: [round(v, 6) for v in t.flatten().tolist()] for name, t in statistics},
         },
         "provenance": {

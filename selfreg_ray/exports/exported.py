@@ -4,7 +4,8 @@ import inspect
 import json
 import os
 import posixpath
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
@@ -14,17 +15,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from selfreg_ray.data.decode import DecodeError, in_parallel, read_image
+from selfreg_ray.data.classes import Classes
+from selfreg_ray.data.decode import decode_all
+from selfreg_ray.data.depth import require_usual_range
 from selfreg_ray.data.images import Images
 from selfreg_ray.data.listing import Listing, some
 from selfreg_ray.data.png import to_png
-from selfreg_ray.data.readers import list_images
-from selfreg_ray.data.roles import open_images
+from selfreg_ray.data.questions import asking
+from selfreg_ray.data.reading import list_images
+from selfreg_ray.data.roles import classes_of, opened
+from selfreg_ray.data.summary import unread_images
 from selfreg_ray.errors import InputError
 from selfreg_ray.methods import Model
 from selfreg_ray.methods.context import inference_batch
 from selfreg_ray.methods.registry import load_own
-from selfreg_ray.spec.load import locate
+from selfreg_ray.spec.load import load_source
 from selfreg_ray.spec.schema import Source
 from selfreg_ray.store.files import Folder
 from selfreg_ray.store.records import FORMAT_VERSION
@@ -36,6 +41,8 @@ CONFIG = "config.json"
 # Images that keep their size are read, and written, so many at once.
 FULL_SIZE_IMAGES = 16
 Place = str | os.PathLike[str]
+# A set of images: its path, or the long form that a spec takes, as a mapping or as text.
+Given = Place | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,7 @@ class ExportedModel:
     @torch.no_grad()
     def predict(
         self,
-        images: Place,
+        images: Given,
         to: Place | None = None,
         style: Place | None = None,
         reverse: bool = False,
@@ -66,7 +73,10 @@ class ExportedModel:
         if self.module.keeps_size != bool(target):
             need = "makes images; name a folder with" if not target else "has no use for"
             raise InputError(f"this model {need} --to")
-        listing = list_images(Source(path=locate(images)), "test", labelled=False)
+        source = self._source(images)
+        with asking("images", source):
+            listing = list_images(source, "test", labelled=False)
+        _warn_of_unread(listing)
         outputs = _output_names(listing)
         if target and (taken := set(outputs).intersection(target.names())):
             raise InputError(f"{target.url} already has {min(taken)}; name a new folder")
@@ -77,7 +87,7 @@ class ExportedModel:
             target.write(outputs[number], to_png(rows[number].pop("image")))
             rows[number]["output"] = f"{target.url}/{outputs[number]}"
 
-        with ThreadPoolExecutor(FULL_SIZE_IMAGES) as writers:
+        with asking("images", source), ThreadPoolExecutor(FULL_SIZE_IMAGES) as writers:
             for batch in self._batches(listing):
                 first, found = len(rows), self.module.predict(batch, **options)
                 rows += [{"path": listing.names[n], **row} for n, row in enumerate(found, first)]
@@ -86,29 +96,40 @@ class ExportedModel:
         return rows
 
     def evaluate(
-        self, data: Place, reference: Place | None = None, masks: Place | None = None
+        self,
+        data: Given,
+        reference: Given | None = None,
+        masks: Place | None = None,
+        images: Place | None = None,
     ) -> dict[str, float]:
-        """Scores on a test set. `reference` is the labelled set that a backbone is probed with."""
-        known = self._open("reference", reference, None, "train", None) if reference else None
-        classes = self.classes or getattr(known, "classes", None)
-        images = self._open("data", data, masks, "test", classes)
-        return self.module.evaluate(images, known) | {"images": len(images)}
+        """Scores on a test set. `reference` is the labelled set that a backbone is probed with.
 
-    def _open(
-        self, name: str, place: Place, masks: Place | None, split: str, classes: list[str] | None
-    ) -> Images:
-        source = Source(path=locate(place), masks=locate(masks) if masks else None)
-        if source.path.endswith(".json"):
-            # COCO has 80 classes, and the model knows the few that were chosen for it.
-            source = source.model_copy(update={"classes": classes})
-        return open_images(
-            name, source, self.module.test_role, self.module.load_size, split, classes
-        )
+        `images` is the folder that the paths in a table start from.
+        """
+        probed = reference and self._open("reference", self._source(reference), "train", None)
+        known = classes_of(probed or None)
+        if self.classes:
+            known = Classes(self.classes, self.config.get("class_folders", {}))
+        scored = self._open("images", self._source(data, masks=masks, images=images), "test", known)
+        return self.module.evaluate(scored, probed or None) | {"images": len(scored)}
+
+    def _source(self, given: Given, **folders: Place | None) -> Source:
+        """Images of more than 8 bits get the range that the training images had."""
+        usual = {"range": self.config.get("preprocessing", {}).get("range")}
+        return load_source(given, {k: v for k, v in (usual | folders).items() if v})
+
+    def _open(self, name: str, source: Source, split: str, known: Classes | None) -> Images:
+        role = self.module.test_role
+        with asking(name, source):
+            names = known.names if known else None
+            listing = list_images(source, split, role.labels != "never", names)
+            _warn_of_unread(listing)
+            return opened(name, source, listing, role, self.module.load_size, known)
 
     def _options(self, style: Place | None, reverse: bool) -> dict[str, Any]:
         options: dict[str, Any] = {"reverse": True} if reverse else {}
         if style:
-            listing = list_images(Source(path=locate(style)), "test", labelled=False)
+            listing = list_images(self._source(style), "test", labelled=False)
             if len(listing) != 1:
                 raise InputError(f"--style takes one picture, and {style} holds {len(listing)}")
             options["style"] = next(self._batches(listing))
@@ -122,23 +143,28 @@ class ExportedModel:
     def _batches(self, listing: Listing) -> Iterator[Tensor]:
         size = None if self.module.keeps_size else self.module.load_size
         count = inference_batch(size) if size else FULL_SIZE_IMAGES
-        faults = []
-
-        def read(row: int) -> Any:
-            try:
-                return read_image(listing, row, size)[0]
-            except DecodeError as error:
-                faults.append(str(error))
-                return None
-
+        faults, extents = [], set()
         for start in range(0, len(listing), count):
-            found = list(in_parallel(listing, read, range(len(listing))[start : start + count]))
+            piece = listing.select(range(start, min(start + count, len(listing))))
+            found = []
+            for image in decode_all(piece, size):
+                if isinstance(image, str):
+                    faults.append(image)
+                else:
+                    found.append(image.pixels)
+                    extents.add(image.extent)
             for (height, width, _), alike in groupby([] if faults else found, np.shape):
                 pixels = torch.from_numpy(np.stack(list(alike))).permute(0, 3, 1, 2)
                 for batch in pixels.split(count if size else max(2**18 // (height * width), 1)):
                     yield batch.to(self.module.device).float().div_(255)
         if faults:
             raise InputError(f"mend or remove these first:{some(sorted(faults), 100)}")
+        require_usual_range(filter(None, extents))
+
+
+def _warn_of_unread(listing: Listing) -> None:
+    if unread := unread_images(listing):
+        print(unread, file=sys.stderr)
 
 
 def load_model(

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from selfreg_ray.data.listing import stamp
+from selfreg_ray.data.reading.tree import stamp
 from selfreg_ray.errors import InputError, Outage
 from selfreg_ray.methods.own_code import short
 from selfreg_ray.store.files import Folder, open_url

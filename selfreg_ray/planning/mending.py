@@ -67,6 +67,12 @@ def mend(ledger: Ledger, search: PreparedSearch, losses: Losses) -> None:
         if added := legacy_params(settings_type, manifest.format_version):
             record.settings = added | record.settings
             ledger.folder.save(record)
+    has_copies = any(len(s.originals()[0]) < len(s) for s in search.data.values())
+    if manifest.format_version == 1 and (has_copies or set(search.notes) - set(manifest.notes)):
+        manifest.notes.append(
+            f"Copies of images count differently since trial {len(ledger.trials)}: they now stay "
+            "on one side of each split. Earlier and later trials may not compare."
+        )
     manifest.format_version = FORMAT_VERSION
     for name, record in losses.weights.items():
         if name.startswith("backbones/"):

@@ -13,7 +13,9 @@ import selfreg_ray
 import selfreg_ray.data
 from selfreg_ray import methods, training
 from selfreg_ray.data.images import Images
-from selfreg_ray.data.roles import fingerprint, open_roles, overlap
+from selfreg_ray.data.overlap import without_overlap
+from selfreg_ray.data.roles import fingerprint, open_roles, publish
+from selfreg_ray.data.summary import SetSummary, sample_sheet, unread_images
 from selfreg_ray.errors import InputError
 from selfreg_ray.methods import Method, Role, Settings, Variant, own_code
 from selfreg_ray.methods.registry import load_method
@@ -22,6 +24,8 @@ from selfreg_ray.seeds import code_version, digest
 from selfreg_ray.spec.schema import Data, Spec
 from selfreg_ray.spec.settings import hint
 from selfreg_ray.spec.space import Params, Space
+from selfreg_ray.store import exchange
+from selfreg_ray.store.files import Folder
 from selfreg_ray.store.records import Fingerprint, Manifest, Objective, Record
 from selfreg_ray.training.job import Job
 
@@ -50,15 +54,29 @@ class PreparedSearch:
     data: dict[str, Images]
     fingerprints: dict[str, Fingerprint]
     notes: list[str]
-    # Held only so that the cache keeps it until it is scored.
-    _test: Images | None
+    # As they were read, with the test set, which the cache so keeps until it is scored.
+    _every_set: dict[str, Images]
     _adopted: dict[tuple[str, str], str] = field(default_factory=dict)
 
     @functools.cached_property
     def reference(self) -> Settings:
         return self.space.settings(self.first)
 
+    def summaries(self) -> dict[str, SetSummary]:
+        return {role: SetSummary.of(images) for role, images in self._every_set.items()}
+
+    def sample_sheet(self) -> bytes:
+        return sample_sheet(self._every_set, self.spec.data.image_size)
+
+    def publish_data(self, run: Folder) -> None:
+        exchange.use(run)
+        try:
+            publish(self.spec.data, self._every_set)
+        finally:
+            exchange.use(None)
+
     def manifest(self, name: str) -> Manifest:
+        source = self.data.get("source")
         return Manifest(
             name=name,
             spec=self.spec,
@@ -68,6 +86,7 @@ class PreparedSearch:
             versions=versions(),
             notes=self.notes,
             code=self.code,
+            class_folders=source.pixels.listing.class_folders if source else {},
             created=time.time(),
         )
 
@@ -215,11 +234,12 @@ def _prepare(spec: Spec) -> PreparedSearch:
             raise InputError(
                 f"data.{role} is missing; add it. {Data.model_fields[role].description}"
             )
-    data = open_roles(spec.data, roles)
-    fingerprints = {role: fingerprint(images) for role, images in data.items()}
-    notes = _notes(spec, data)
+    every_set = open_roles(spec.data, roles)
+    fingerprints = {role: fingerprint(images) for role, images in every_set.items()}
+    data, overlaps = without_overlap(every_set)
+    notes = [*_notes(spec, every_set), *overlaps]
     # The test set has been checked now, rather than after days of search, and is set apart.
-    test = data.pop("test", None)
+    data.pop("test", None)
     offered = method.objectives(data)
     names = list(dict.fromkeys(spec.search.objective)) or [
         method.default_objective(data, space.settings(first))
@@ -239,7 +259,7 @@ def _prepare(spec: Spec) -> PreparedSearch:
         data=data,
         fingerprints=fingerprints,
         notes=notes,
-        _test=test,
+        _every_set=every_set,
     )
 
 
@@ -265,10 +285,7 @@ def _notes(spec: Spec, data: dict[str, Images]) -> list[str]:
             f"These sets are generated from scikit-learn's and scikit-image's sample images: "
             f"{', '.join(generated)}."
         )
-    for role in ("validation", "source") if "test" in data else ():
-        if role in data and (shared := overlap(data[role], data["test"])):
-            notes.append(
-                f"{shared:,} of the {len(data['test']):,} test images are also in data.{role}, "
-                "which overlaps the test set: test scores are an oracle's, and too high."
-            )
+    for role, images in data.items():
+        if unread := unread_images(images.pixels.listing):
+            notes.append(f"data.{role}: {unread}")
     return notes

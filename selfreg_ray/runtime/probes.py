@@ -153,13 +153,15 @@ def _tried(
 
 
 def _read_data(spec: Spec) -> None:
-    from selfreg_ray.data.decode import read_image
-    from selfreg_ray.data.readers import list_images
+    """A node needs the files themselves if a set is too large for its cache."""
+    from selfreg_ray.data.decode import decode_all
+    from selfreg_ray.data.reading import list_images
     from selfreg_ray.data.roles import usual_part
 
     for role, source in spec.data.sources.items():
-        labelled = bool(source.classes)
-        read_image(list_images(source, usual_part(role), labelled), 0, 8)
+        listing = list_images(source, usual_part(role), labelled=bool(source.classes))
+        if isinstance(fault := next(decode_all(listing.select([0]), 8)), str):
+            raise InputError(fault)
 
 
 def _load_weights(job: Any) -> None:

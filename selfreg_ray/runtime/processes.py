@@ -5,15 +5,17 @@ import os
 import re
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import ray
 
 from selfreg_ray.notices import notify
-from selfreg_ray.planning.plan import Plan
 from selfreg_ray.runtime.nodes import cluster_nodes, on_node
 from selfreg_ray.training.reports import Failed, Started
+
+if TYPE_CHECKING:  # Actors import this module, and must start without torch.
+    from selfreg_ray.planning.plan import Plan
 
 # A training that uses the CPU may be in one long call, so it gets this multiple of `search.stall`.
 BUSY_FACTOR = 30
@@ -69,7 +71,7 @@ def _last_words(log: str) -> str:
 class Stalls:
     """Names the jobs that have gone silent, and ends those that stay so."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: "Plan") -> None:
         self._plan, self._ticked = plan, time.monotonic()
         self._silence: dict[str, float] = {}
         # Jobs that are past their set-up, in which a download or a lock may rightly be slow.

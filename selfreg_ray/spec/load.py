@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from selfreg_ray.errors import InputError
-from selfreg_ray.spec.schema import Data, Spec
+from selfreg_ray.spec.schema import Data, Source, Spec
 from selfreg_ray.spec.settings import explain, hint
 
 SpecLike = str | os.PathLike[str] | Mapping[str, Any] | Spec
@@ -127,6 +127,17 @@ def load_spec(spec: SpecLike, overrides: Mapping[str, Any] | None = None) -> Spe
         raise InputError(f"{spec_label(spec)}: {explain(error)}") from None
     except InputError as error:
         raise InputError(f"{spec_label(spec)}: {error}") from None
+
+
+def load_source(given: str | os.PathLike[str] | Mapping[str, Any], usual: dict[str, Any]) -> Source:
+    """One set, by its path or in the long form, which may be YAML text. `usual` fills its gaps."""
+    if isinstance(given, str) and given.startswith("{") and not os.path.exists(given):
+        given = parse_yaml(given)
+    document = usual | (dict(given) if isinstance(given, Mapping) else {"path": given})
+    try:
+        return Source.model_validate(_resolve(document, Path(), "data.test"))
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
 
 
 def _read(spec: SpecLike) -> tuple[dict[str, Any], Path]:

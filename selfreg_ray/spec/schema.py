@@ -49,20 +49,59 @@ class Section(Strict):
         return given
 
 
+def _quoted(value: Any) -> Any:
+    if isinstance(value, list) and not all(isinstance(name, str) for name in value):
+        raise ValueError("""put each name in quotes, such as ["007", "10"]""")
+    return value
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if type(value) is int else value
+
+
+Word = Annotated[str, BeforeValidator(_as_text, json_schema_input_type=str | int)]
+
+
+class Columns(Section):
+    """Each is a name in the table's header, or a number counted from 1."""
+
+    path: Word | None = setting(None, "The image's path or id, or in Parquet the image.")
+    label: Word | None = setting(None, "The class.")
+    caption: Word | None = setting(None, "A text about the image.")
+    split: Word | None = setting(None, "The part that the row belongs to, such as train.")
+
+
 class Source(Section):
     """One set of images. A plain path or URL is short for `{path: ...}`."""
 
-    path: str = setting(..., "A folder, list file, CSV, idx, .mat, .npz or COCO JSON file.")
-    split: str | None = setting(None, "Part to take from a folder that holds several.")
+    path: str = setting(..., "A folder, a table, or a Parquet, tar, idx, .mat or .npz file.")
+    split: Word | None = setting(None, "Part to take where there are several, or all.")
+    columns: Columns | None = setting(None, "Which columns of a table hold what.")
+    layout: Literal["classes", "inner", "flat"] | None = setting(
+        None, "The classes are the folders in path, or the innermost folders; or there are none."
+    )
+    range: tuple[float, float] | None = setting(
+        None, "The values that are black and white in images of more than 8 bits."
+    )
     limit: PositiveInt | None = setting(None, "Use a fixed sample of at most this many images.")
     size: PositiveInt | None = setting(None, "Side that these images are decoded to.")
     images: str | None = setting(None, "Folder that the paths in a list file start from.")
     masks: str | None = setting(None, "Folder of foreground masks, named as the images are.")
     captions: str | None = setting(None, "COCO captions file, if not beside the instances file.")
-    classes: list[str] | None = setting(None, "Use these classes only.")
+    classes: Annotated[list[str] | None, BeforeValidator(_quoted)] = setting(
+        None, "Use these classes only."
+    )
     multi_label: Literal["drop", "rarest"] = setting(
         "drop", "What a COCO image with several of the classes gets: dropped, or the rarest."
     )
+
+    @model_validator(mode="after")
+    def _check(self) -> "Source":
+        if self.range and self.range[0] >= self.range[1]:
+            raise ValueError("range is [black, white], and white must be the larger")
+        if self.columns and self.layout:
+            raise ValueError("labels come from columns or from layout; remove one")
+        return self
 
 
 Given = Annotated[Source, BeforeValidator(_with_path, json_schema_input_type=Source | str)]

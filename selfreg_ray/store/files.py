@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,8 @@ _NO_CREDENTIALS = ("NoCredentialsError", "ClientAuthenticationError", "RefreshEr
 def open_url(url: str) -> tuple[Any, str]:
     """The file system of a URL or local path, and the path inside it."""
     protocol = url.partition("://")[0]
+    if re.match(r"(az|abfs)://[^/]+/[^/]*[\[\]]", url):  # adlfs would take it for an address.
+        raise InputError(f"{url}: a name with brackets needs a folder above it, such as runs/")
     try:
         # Other processes write to the same folders, so a remembered listing would be stale.
         options = {"use_listings_cache": False} if protocol in _EXTRAS else {}

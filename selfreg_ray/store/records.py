@@ -179,6 +179,8 @@ class Manifest(BaseModel):
     given_up: list[str] = []
     # Digests of the user's own code and files of weights, by what the spec calls them.
     code: dict[str, str] = {}
+    # For classes that are only numbers, the folder that held the source's images of each.
+    class_folders: dict[str, str] = {}
     # Counts extensions, so that each is confirmed on seeds that have chosen nothing yet.
     round: int = 0
     winner: str | None = None

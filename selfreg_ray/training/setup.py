@@ -8,6 +8,7 @@ import torch
 from pydantic import ValidationError
 
 from selfreg_ray.data.images import Images
+from selfreg_ray.data.overlap import without_overlap
 from selfreg_ray.data.roles import changes, fingerprint, open_roles
 from selfreg_ray.errors import InputError, Outage, SickNode
 from selfreg_ray.methods import Context, Method, own_code
@@ -58,7 +59,7 @@ def open_data(job: Job) -> dict[str, Images]:
         found = {role: fingerprint(images) for role, images in opened.items()}
         if changed := changes(job.fingerprints, found, strictly=False):
             raise Outage(f"this node sees other data than the run began with: {changed[0]}")
-        _opened[key] = opened
+        _opened[key] = without_overlap(opened)[0]
         for old in list(_opened)[:-4]:
             del _opened[old]
     return _opened[key]

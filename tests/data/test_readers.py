@@ -45,7 +45,7 @@ def test_a_test_set_keeps_the_sources_class_numbers():
 def test_a_folder_of_domains_is_not_read_as_classes():
     for seed, domain in enumerate(("amazon", "webcam")):
         class_folders(f"office/{domain}/images", seed=seed)
-    with pytest.raises(InputError, match="name one, such as amazon"):
+    with pytest.raises(InputError, match=r"office/amazon.*# only amazon"):
         opened("office")
     assert opened("office", classes=["amazon", "webcam"]).classes == ["amazon", "webcam"]
     assert len(opened("office", Role())) == 24

@@ -90,7 +90,12 @@ class ActiveLearning(Method[ActiveSettings]):
         added = plan.round_size or classes * (classes - 1) * PAPER_K
         self.sizes = [classes * plan.initial + added * (r + 1) for r in range(settings.epochs)]
         splitter = StratifiedKFold(plan.folds, shuffle=True, random_state=context.search_seed)
-        self.folds = list(splitter.split(self.features, self.images.labels))
+        # The copies of an image go into its fold.
+        kept, original = self.images.originals()
+        held = [
+            np.isin(original, fold) for _, fold in splitter.split(kept, self.images.labels[kept])
+        ]
+        self.folds = [(np.flatnonzero(~fold), np.flatnonzero(fold)) for fold in held]
         self.register_buffer("accuracies", torch.zeros(settings.epochs, dtype=torch.float64))
 
     @functools.cached_property

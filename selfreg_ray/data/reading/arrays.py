@@ -1,37 +1,52 @@
 """Readers for files that hold all the images: MNIST's idx, SVHN's .mat and .npz."""
 
+import gzip
 import io
+import math
+import posixpath
 import re
 import zipfile
 from typing import Any
 
 import numpy as np
 
+from selfreg_ray.data.depth import Extent, require_usual_range, to_bytes
 from selfreg_ray.data.listing import Listing
+from selfreg_ray.data.reading.request import Request
 from selfreg_ray.errors import InputError
 
 _IDX_IMAGES = re.compile(r"images([-.])idx3(-ubyte(?:\.gz)?)$")
+_USUAL_RANGES = ((0, 1), (-1, 1), (0, 255))
 
 
 def is_array_file(path: str) -> bool:
     return bool(_IDX_IMAGES.search(path)) or path.lower().endswith((".mat", ".npz"))
 
 
-def read_arrays(fs: Any, path: str, split: str) -> Listing:
+def read_arrays(fs: Any, path: str, request: Request) -> Listing:
+    part = None
     try:
         if _IDX_IMAGES.search(path):
             images, labels = _idx(fs, path)
         elif path.lower().endswith(".mat"):
             images, labels = _mat(fs.cat_file(path))
         else:
-            images, labels = _npz(fs.cat_file(path), split)
-        return from_arrays(path, images, labels)
-    except (ValueError, EOFError, OSError, zipfile.BadZipFile) as error:
+            images, labels, part = _npz(fs.cat_file(path), request.part)
+        listing = from_arrays(path, images, labels, request.source.range)
+    except (ValueError, EOFError, gzip.BadGzipFile, zipfile.BadZipFile) as error:
         raise InputError(f"{path} cannot be read: {error}") from None
+    return listing.but(layout=f"the arrays in {posixpath.basename(path)}", part=part)
 
 
-def from_arrays(name: str, images: np.ndarray, labels: np.ndarray | None) -> Listing:
-    """`images` are N,H,W or N,H,W,C or N,C,H,W."""
+def from_arrays(
+    name: str,
+    images: np.ndarray,
+    labels: np.ndarray | None,
+    given: tuple[float, float] | None = None,
+) -> Listing:
+    """`images` are N,H,W or N,H,W,C or N,C,H,W, or square grey ones as a row each."""
+    if images.ndim == 2 and (side := math.isqrt(images.shape[1])) ** 2 == images.shape[1]:
+        images = images.reshape(-1, side, side)
     if images.ndim == 4 and images.shape[3] not in (1, 3, 4) and images.shape[1] in (1, 3, 4):
         images = images.transpose(0, 2, 3, 1)
     if images.ndim == 4 and images.shape[3] == 1:
@@ -40,17 +55,18 @@ def from_arrays(name: str, images: np.ndarray, labels: np.ndarray | None) -> Lis
         raise ValueError(f"images have shape {images.shape}, not N,H,W or N,H,W,3")
     names = [f"{name}#{row}" for row in range(len(images))]
     texts = None if labels is None else _label_names(labels, len(images))
-    return Listing(names, arrays=_eight_bit(images), labels=texts)
+    return Listing(names, arrays=_eight_bit(images, given), labels=texts)
 
 
-def _eight_bit(images: np.ndarray) -> np.ndarray:
+def _eight_bit(images: np.ndarray, given: tuple[float, float] | None) -> np.ndarray:
+    """An array's type says little of its range, so the smallest usual one that fits is taken."""
     if images.dtype == np.uint8 or not images.size:
         return images
-    low, high = images.min(), images.max()
-    if not 0 <= low <= high <= (65535 if images.dtype == np.uint16 else 255):
-        raise ValueError(f"pixels run from {low} to {high}; store them as 0 to 255, or 0.0 to 1.0")
-    scale = 255 if high <= 1 else 1 if high <= 255 else 1 / 257
-    return np.rint(images.astype(np.float32) * scale).astype(np.uint8)
+    low, high, white = extent = Extent.of(images)
+    fitting = (ends for ends in _USUAL_RANGES if ends[0] <= low and high <= ends[1])
+    if not (ends := given or next(fitting, None)):
+        require_usual_range([extent])
+    return to_bytes(images, *(ends or (0, white)))
 
 
 def _label_names(labels: np.ndarray, count: int) -> list[str]:
@@ -73,7 +89,11 @@ def _idx(fs: Any, path: str) -> tuple[np.ndarray, np.ndarray | None]:
         return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape.tolist())
 
     labels = _IDX_IMAGES.sub(r"labels\1idx1\2", path)
-    return read(path), read(labels) if fs.exists(labels) else None
+    # EMNIST stores each image column by column.
+    turned = posixpath.basename(path).lower().startswith("emnist")
+    return read(path).swapaxes(1, 2) if turned else read(path), read(labels) if fs.exists(
+        labels
+    ) else None
 
 
 def _mat(content: bytes) -> tuple[np.ndarray, np.ndarray | None]:
@@ -84,15 +104,20 @@ def _mat(content: bytes) -> tuple[np.ndarray, np.ndarray | None]:
         arrays = loadmat(io.BytesIO(content))
     except (MatReadError, NotImplementedError) as error:
         raise ValueError(error) from None
+    if "fea" in arrays:
+        return arrays["fea"], arrays.get("gnd")
     if "X" not in arrays or arrays["X"].ndim != 4:
-        raise ValueError("a .mat file holds X, shaped H,W,3,N, and y, as SVHN's do")
+        raise ValueError(
+            "a .mat file holds X, shaped H,W,3,N, and y, as SVHN's do; or fea, with an image in "
+            "each row, and gnd"
+        )
     labels = arrays.get("y")
     if labels is not None and labels.min() >= 1 and labels.max() == 10:
         labels = labels % 10  # SVHN writes the digit 0 as 10.
     return arrays["X"].transpose(3, 0, 1, 2), labels
 
 
-def _npz(content: bytes, split: str) -> tuple[np.ndarray, np.ndarray | None]:
+def _npz(content: bytes, split: str) -> tuple[np.ndarray, np.ndarray | None, str | None]:
     arrays = np.load(io.BytesIO(content), allow_pickle=False)
     keys = {key.lower(): key for key in arrays}
 
@@ -103,4 +128,5 @@ def _npz(content: bytes, split: str) -> tuple[np.ndarray, np.ndarray | None]:
     images = find("images", "x", "data")
     if images is None:
         raise ValueError(f"it has {', '.join(arrays)}, but no array called images or x")
-    return images, find("labels", "y", "targets")
+    part = split if any(split in key.split("_") for key in keys) else None
+    return images, find("labels", "y", "targets"), part
