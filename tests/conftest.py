@@ -18,6 +18,7 @@ hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_runtest_setup(item):

@@ -142,10 +142,10 @@ def exported(folder):
 @pytest.mark.parametrize("method", ["fixbi", "selfreg"])
 def test_each_file_of_the_cache_may_be_damaged(method, harm, without_ray, monkeypatch):
     """Each case has a cache at a place of its own, so that this process remembers nothing of it."""
-    spec = with_every_kind_of_file() if method == "fixbi" else tiny(method, epochs=1)
+    spec = with_every_kind_of_file() if method == "fixbi" else tiny(method, epochs=2, epoch_steps=1)
     monkeypatch.setenv("SELFREG_CACHE", "cache")
     with pytest.raises(Killed):
-        drive(spec, "whole", kill_if=lambda record: record.kind == "stage")
+        drive(spec, "whole", kill_if=lambda record: record.kind == "trial")
     straight = drive(spec, "straight")
     names = [file.relative_to("cache") for file in Path("cache").rglob("*") if file.is_file()]
     assert len(names) > 8

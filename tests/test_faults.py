@@ -282,9 +282,9 @@ def test_texture_trains_with_a_load_size_above_the_image_size():
 def test_a_long_history_is_not_written_whole_at_every_epoch(monkeypatch):
     written, write = [], Folder.write
 
-    def counting(folder, name, content, **more):
+    def counting(folder, name, content, *more, **named):
         written.append(len(content) * name.endswith((".json", ".curves")))
-        write(folder, name, content, **more)
+        write(folder, name, content, *more, **named)
 
     monkeypatch.setattr(Folder, "write", counting)
     sizes = []

@@ -2,6 +2,7 @@
 
 import io
 
+import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional
@@ -15,7 +16,9 @@ def grid(images: Tensor) -> Tensor:
 
 def to_png(image: Tensor) -> bytes:
     """`image` is RGB in 0..1, shaped 3,H,W."""
-    pixels = image.nan_to_num().clamp_(0, 1).mul_(255).round_().byte().permute(1, 2, 0)
+    # In strips, so that a large image is not held several times over as floats.
+    strips = [s.nan_to_num().clamp_(0, 1).mul_(255).round_().byte() for s in image.split(256, 1)]
+    pixels = torch.cat(strips, 1).permute(1, 2, 0)
     file = io.BytesIO()
     Image.fromarray(pixels.cpu().numpy()).save(file, "PNG")
     return file.getvalue()

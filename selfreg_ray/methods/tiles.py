@@ -9,10 +9,10 @@ from torch import Tensor
 
 # An image with more pixels than this goes through in tiles.
 WHOLE_PIXELS = 2**20
-TILE = 704
+TILE = 448
 # Each tile is given this much of its surroundings, so that no seam shows.
-MARGIN = 128
-_SAMPLE_SIDE = 192
+MARGIN = 96
+_SAMPLE_SIDE = 128
 
 
 def is_large(images: Tensor) -> bool:
@@ -26,7 +26,7 @@ def sample_of(image: Tensor, unit: int) -> Tensor:
     """
     side = max(_rounded_up(_SAMPLE_SIDE, unit), 2 * unit)
     sides = [min(side, length) for length in image.shape[2:]]
-    count = max(math.isqrt(WHOLE_PIXELS) // side, 1)
+    count = max((TILE + 2 * MARGIN) // side, 1)
     tops, lefts = (
         [(length - own) * (2 * number + 1) // (2 * count) for number in range(count)]
         for length, own in zip(image.shape[2:], sides, strict=True)

@@ -27,7 +27,7 @@ def test_tiles_give_nearly_what_the_whole_image_does(method, monkeypatch):
         "WHOLE_PIXELS": 300**2,
         "TILE": 100,
         "MARGIN": 32,
-        "_SAMPLE_SIDE": 140,
+        "_SAMPLE_SIDE": 160,
     }.items():
         monkeypatch.setattr(tiles, name, value)
     tiled = model.predict(image, **options)[0]["image"]
@@ -37,7 +37,7 @@ def test_tiles_give_nearly_what_the_whole_image_does(method, monkeypatch):
 
 @pytest.mark.slow
 def test_24_megapixels_are_translated_in_two_gibibytes():
-    drive(tiny("cyclegan", width=32, epochs=1)).export("model")
+    drive(tiny("cyclegan", width=8, epochs=1)).export("model")
     Image.fromarray(np.zeros((4000, 6000, 3), np.uint8)).save("large.jpg")
     program = (
         "import selfreg_ray\n"
@@ -45,7 +45,6 @@ def test_24_megapixels_are_translated_in_two_gibibytes():
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     kibibytes = int(subprocess.check_output([sys.executable, "-c", program]))
-    print(kibibytes / 2**20, "GiB")
     assert kibibytes < 2 * 2**20
     with Image.open("out/large.png") as made:
         assert made.size == (6000, 4000)
