@@ -91,6 +91,7 @@ class ExportedModel:
             for batch in self._batches(listing):
                 first, found = len(rows), self.module.predict(batch, **options)
                 rows += [{"path": listing.names[n], **row} for n, row in enumerate(found, first)]
+                del batch, found  # A large image should not wait in memory beside its result.
                 if target:
                     list(writers.map(write, range(first, len(rows))))
         return rows

@@ -38,7 +38,7 @@ def sample_of(image: Tensor, unit: int) -> Tensor:
 def in_tiles(function: Callable[[Tensor], Tensor], image: Tensor, unit: int) -> Tensor:
     """`function` of `image`, where `function` keeps sizes and looks only at nearby pixels."""
     tile, margin = _rounded_up(TILE, unit), _rounded_up(MARGIN, unit)
-    result = torch.empty_like(image)
+    result = torch.empty_like(image, dtype=torch.float16)  # That is ample for 8-bit pixels.
     for top, left in product(*(range(0, length, tile) for length in image.shape[2:])):
         y, x = min(top, margin), min(left, margin)
         piece = image[..., top - y : top + tile + margin, left - x : left + tile + margin]
