@@ -1,158 +1,130 @@
-"""How few epochs a search needs, by replaying learning curves that were really trained."""
+"""How few epochs a search needs, by replaying learning curves that were really trained.
 
+One rule holds for both sides. Each starts from the middle of the space, and a configuration gets
+the curve of the nearest recorded one that the search has not had yet. The target is the median best
+of 50 random trainings. A search that has not met it in as many epochs is charged that many.
+"""
+
+import collections
 import itertools
 import json
-import math
-import random
+import os
 import statistics
 import types
-from pathlib import Path
 
 import numpy as np
 
+from benchmarks import curves
 from benchmarks.common import show
-from selfreg_ray.methods.registry import load_method
-from selfreg_ray.planning.preparation import prepare
-from selfreg_ray.spec.load import load_spec
-from selfreg_ray.store.records import Epoch
-from selfreg_ray.training.reports import Trained
-from tests.support import drive
+from tests.simulator import Simulation, method
 
-CURVES = Path(__file__).with_name("curves")
-SEEDS, RANDOM_TRIALS, EPOCHS = 30, 50, 12
-_SMALL = {"backbone": "small_cnn", "backbone_args": {"width": 6, "stride": 1}}
-# The spec whose data is used, fixed settings, and each log range with its number of points.
-TABLES = {
-    "active": (
-        "quickstart-active",
-        {"initial": 2, "round_size": 25, "folds": 3, "backbone": "small_cnn"},
-        {"gamma": (1e-5, 1, 7), "penalty": (0.1, 1000, 7), "k": (1, 8, 4)},
-    ),
-    "adain": (
-        "quickstart-adain",
-        {
-            "encoder": "random",
-            "encoder_depth": 2,
-            "encoder_width": 8,
-            "style_crops": 128,
-            "epoch_steps": 8,
-        },
-        {"lr": (3e-5, 0.1, 8), "lambda_s": (0.3, 300, 7), "batch_size": (4, 16, 3)},
-    ),
-    "selfreg": (
-        "quickstart",
-        {
-            **_SMALL,
-            "encoder": "random",
-            "encoder_depth": 1,
-            "texture": 0.5,
-            "style_crops": 128,
-            "decoder_steps": 300,
-            "decoder_lr": 3e-3,
-            "batch_size": 64,
-            "epoch_steps": 8,
-            "schedule": "cosine",
-        },
-        {"lr": (1e-3, 1, 7), "lambda_reg": (0.01, 30, 6), "weight_decay": (1e-4, 0.1, 4)},
-    ),
-    "dann": (
-        "quickstart-fixbi",
-        {
-            **_SMALL,
-            "bottleneck": 16,
-            "discriminator_width": 32,
-            "epoch_steps": 12,
-            "min_class_share": 0,
-        },
-        {"lr": (1e-3, 1, 7), "lambda_domain": (0.03, 10, 6), "weight_decay": (1e-4, 0.1, 4)},
-    ),
-}
+RANDOM_TRIALS = 50
+# The policy's constants were tried on these, so they are left out of the means.
+TUNED_ON = ("lcbench/3945", "lcbench/168329", "taskset/patch32_GRU128_bs128")
+# The size of each earlier search that serves as a prior, in full trainings.
+EARLIER_BUDGET = 10
 
 
-def _spec(name, searched, **search):
-    base, fixed, _ = TABLES[name]
-    params = fixed | searched | {"epochs": EPOCHS}
-    changes = {
-        "method": name,
-        "params": params,
-        "search": {"confirm": 0, **search},
-        "data.test": None,
-    }
-    return load_spec(base, changes | {"resources.gpus": 0})
+class Task:
+    def __init__(self, name, ranges, configurations, scores, planned):
+        """`ranges` maps a name to low, high and whether it is a log range, or to its choices."""
+        self.name, self.ranges, self.scores, self.planned = name, ranges, scores, planned
+        self.names = [f"p_{name}" for name in ranges]
+        self.points = self._shares(np.array(configurations, float))
+        bests = np.array([max(curve, default=-np.inf) for curve in scores])
+        draws = np.random.default_rng(0).choice(bests, (2001, RANDOM_TRIALS))
+        self.target = float(np.median(draws.max(1)))
+        self.limit = round(RANDOM_TRIALS * statistics.fmean(planned))
+        self.space, self.middle = {}, {}
+        for name, given in zip(self.names, ranges.values(), strict=True):
+            if isinstance(given, list):
+                self.space[name], self.middle[name] = {"choices": given}, given[0]
+            else:
+                low, high, log = given
+                self.space[name] = {"low": low, "high": high, "log": log}
+                self.middle[name] = (low * high) ** 0.5 if log else (low + high) / 2
+        self.taken = {}
+        self.method = method(self.middle, lambda given: self.planned[self.row(given, take=False)])
 
+    def _shares(self, values):
+        columns = []
+        for column, given in zip(values.T, self.ranges.values(), strict=True):
+            if isinstance(given, list):
+                columns += [column == choice for choice in given]
+            else:
+                scale = np.log if given[2] else np.asarray
+                columns.append(
+                    (scale(column) - scale(given[0])) / (scale(given[1]) - scale(given[0]))
+                )
+        return np.stack(columns, 1)
 
-def _grid(name):
-    def points(low, high, count):
-        values = np.geomspace(low, high, count).tolist()
-        return list(map(round, values)) if type(low) is type(high) is int else values
+    def row(self, settings, take=True):
+        """Without replacement, or a sampler that closes in would get one curve again and again."""
+        asked = tuple(settings[name] for name in self.names)
+        if asked in self.taken:
+            return self.taken[asked]
+        distances = ((self.points - self._shares(np.array([asked], float))) ** 2).sum(1)
+        distances[list(self.taken.values())] += len(self.names) * 4
+        row = int(distances.argmin())
+        return self.taken.setdefault(asked, row) if take else row
 
-    return {key: points(*given) for key, given in TABLES[name][2].items()}
-
-
-def record(repeats):
-    """Trains every point of each table that has no file. A stored score is better if higher."""
-    for name in TABLES:
-        if (CURVES / f"{name}.json").exists():
-            continue
-        grid = _grid(name)
-        choices = {key: {"choices": values} for key, values in grid.items()}
-        run = drive(_spec(name, choices, trials=10_000, prune=False, sampler="random"), name)
-        rows = {}
-        for trial in run.trials:
-            gains = [trial.objectives[0].gain(epoch.metrics) for epoch in trial.history]
-            cell = " ".join(str(values.index(trial.params[key])) for key, values in grid.items())
-            rows[cell] = [round(gain, 4) for gain in itertools.takewhile(math.isfinite, gains)]
-        lines = [f'"{cell}": {json.dumps(rows[cell])}' for cell in sorted(rows)]
-        (CURVES / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-
-
-class Reached(Exception):
-    pass
-
-
-class Table:
-    """Gives a configuration the curve of the nearest point, and counts the epochs read."""
-
-    def __init__(self, name, poor):
-        self.name, self.grid = name, _grid(name)
-        self.curves = json.loads((CURVES / f"{name}.json").read_text())
-        self.ranges = {k: {"low": v[0], "high": v[-1], "log": True} for k, v in self.grid.items()}
-        self.space = prepare(_spec(name, self.ranges), name).space
-        bests = [self._random_best(random.Random(seed)) for seed in range(1000)]
-        self.target = statistics.median_low(bests)
-        self.defaults = self.space.defaults()
-        if poor:  # The point that nine in ten beat.
-            cells = sorted(self.curves, key=lambda cell: max(self.curves[cell], default=-math.inf))
-            places = map(int, cells[len(cells) // 10].split())
-            self.defaults = {k: v[i] for (k, v), i in zip(self.grid.items(), places, strict=True)}
-
-    def curve(self, params):
-        places = (np.abs(np.log(np.divide(v, params[k]))).argmin() for k, v in self.grid.items())
-        return self.curves[" ".join(map(str, places))]
-
-    def drawn(self, rng):
-        return self.space.draw(lambda _, dimension: dimension.sample(rng))
-
-    def _random_best(self, rng):
-        return max(
-            max(self.curve(self.drawn(rng)), default=-math.inf) for _ in range(RANDOM_TRIALS)
+    def simulation(self, seed, slots=1, earlier=(), **search):
+        self.taken = {}
+        search = {"trials": 100_000, "seed": seed, "confirm": 0, **search}
+        spec = {"method": self.method, "params": self.space, "search": search}
+        return Simulation(
+            spec, lambda settings, _: self.scores[self.row(settings)], slots, earlier=earlier
         )
 
-    def spend(self, gain):
-        self.spent += 1
-        if gain >= self.target or self.spent >= 2 * RANDOM_TRIALS * EPOCHS:
-            raise Reached
-
-    def epochs(self, search, seed):
-        self.spent = 0
-        try:
-            search(self, seed)
-        except Reached:
-            return self.spent
+    def epochs(self, progress):
+        """Until the target is reached, and until a trial that has reached it is also complete."""
+        reached = None
+        for spent, (best, complete) in enumerate(itertools.islice(progress, self.limit), 1):
+            if best >= self.target:
+                reached = reached or spent
+                if complete:
+                    return reached, spent
+        return reached or self.limit, self.limit
 
 
-def optuna_with_asha(table, seed):
-    """Ray's own searcher and scheduler, which also start from the defaults."""
+def public_tasks():
+    for file in sorted(os.listdir("data/curves")):
+        if not file.endswith(".npz"):
+            continue
+        with np.load(f"data/curves/{file}") as table:
+            for task in table["tasks"]:
+                given = table["configs" if "configs" in table else f"configs/{task}"]
+                ends = zip(*(table[key].tolist() for key in ("low", "high", "log")), strict=True)
+                ranges = {
+                    name: np.unique(column).tolist() if is_choice else own
+                    for name, own, is_choice, column in zip(
+                        table["names"], ends, table["categorical"], given.T, strict=True
+                    )
+                }
+                scores = (table[f"curves/{task}"] * table["scale"]).tolist()
+                scores = [row[:n] for row, n in zip(scores, table[f"length/{task}"], strict=True)]
+                yield Task(
+                    f"{file[:-4]}/{task}", ranges, given, scores, table[f"planned/{task}"].tolist()
+                )
+
+
+def own_tasks():
+    for name in curves.TABLES:
+        grid, rows = curves.grid_of(name), json.loads((curves.CURVES / f"{name}.json").read_text())
+        ranges = {key: (float(values[0]), float(values[-1]), True) for key, values in grid.items()}
+        given = [
+            [v[int(i)] for v, i in zip(grid.values(), cell.split(), strict=True)] for cell in rows
+        ]
+        yield Task(f"own/{name}", ranges, given, list(rows.values()), [curves.EPOCHS] * len(rows))
+
+
+def product(task, seed, slots, earlier=()):
+    for trial in task.simulation(seed, slots, earlier):
+        yield trial.gain, trial.state == "complete"
+
+
+def stock(task, seed, slots):
+    """Ray's `OptunaSearch` and `ASHAScheduler`, with their defaults. Slots take turns by epoch."""
     import optuna
     from ray import tune
     from ray.tune.schedulers import ASHAScheduler
@@ -160,67 +132,70 @@ def optuna_with_asha(table, seed):
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     space = {
-        key: tune.lograndint(v[0], v[-1] + 1) if type(v[0]) is int else tune.loguniform(v[0], v[-1])
-        for key, v in table.grid.items()
+        name: tune.choice(given["choices"])
+        if "choices" in given
+        else (tune.loguniform if given["log"] else tune.uniform)(given["low"], given["high"])
+        for name, given in task.space.items()
     }
-    space = OptunaSearch.convert_search_space(space)
-    searcher = OptunaSearch(space, "gain", "max", [table.defaults], seed=seed)
-    scheduler = ASHAScheduler(metric="gain", mode="max", max_t=EPOCHS)
-    for name in map(str, itertools.count()):
-        trial, result = types.SimpleNamespace(trial_id=name), None
-        scheduler.on_trial_add(None, trial)
-        for epoch, gain in enumerate(table.curve(searcher.suggest(name)), 1):
-            table.spend(gain)
-            result = {"gain": gain, "training_iteration": epoch}
-            searcher.on_trial_result(name, result)
-            if scheduler.on_trial_result(None, trial, result) == scheduler.STOP:
-                break
-        searcher.on_trial_complete(name, result, error=result is None)
+    searcher = OptunaSearch(
+        OptunaSearch.convert_search_space(space), "gain", "max", [task.middle], seed=seed
+    )
+    scheduler = ASHAScheduler(metric="gain", mode="max", max_t=max(task.planned))
+    names, task.taken = map(str, itertools.count()), {}
 
-
-def product(table, seed):
-    """The product's own plan, with a worker that reads the table."""
-
-    def worker(job, workers, stop):
-        record = job.record
-        if record.kind == "stage":
-            yield Trained(state="complete")
-        objective, curve = record.objectives[0], table.curve(record.params)
-        for number in range(record.epochs, len(curve)):
-            table.spend(curve[number])
-            metrics = {objective.name: curve[number] * (1 if objective.mode == "max" else -1)}
-            best = curve[number] >= max(curve[: number + 1])
-            epoch = Epoch(number=number, metrics=metrics, is_best=best, time=0)
-            yield Trained(
-                number + 1, epoch=epoch, state="complete" if number == EPOCHS - 1 else None
+    def slot():
+        for name in names:
+            trial, result, row = (
+                types.SimpleNamespace(trial_id=name),
+                None,
+                task.row(searcher.suggest(name)),
             )
-        yield Trained(state="diverged")
+            scheduler.on_trial_add(None, trial)
+            curve, stopped = task.scores[row], False
+            for epoch, gain in enumerate(curve, 1):
+                yield max(curve[:epoch]), epoch == task.planned[row]
+                result = {"gain": gain, "training_iteration": epoch}
+                searcher.on_trial_result(name, result)
+                if stopped := scheduler.on_trial_result(None, trial, result) == scheduler.STOP:
+                    break
+            diverged = not stopped and len(curve) < task.planned[row]
+            searcher.on_trial_complete(name, None if diverged else result, error=diverged)
 
-    fields = load_method(table.name).settings_type.model_fields
-    papers = {key: fields[key].default for key in table.defaults}
-    for key, value in table.defaults.items():
-        fields[key].default = value
-    try:
-        spec = _spec(table.name, table.ranges, trials=10_000, seed=seed)
-        drive(spec, f"memory://{random.random()}", worker=worker)
-    finally:
-        for key, value in papers.items():
-            fields[key].default = value
+    return itertools.chain.from_iterable(zip(*(slot() for _ in range(slots)), strict=True))
+
+
+def _medians(task, seeds, side, *more):
+    return np.median([task.epochs(side(task, seed, *more)) for seed in range(seeds)], 0)
+
+
+def _compare(tasks, seeds, variants):
+    """Ratios of median epochs, reached and finished, as geometric means over the tasks."""
+    ratios = collections.defaultdict(list)
+    earlier = {
+        t.name: t.simulation(999, budget=EARLIER_BUDGET).run() for t in tasks if "prior" in variants
+    }
+    for task in tasks:
+        alone, ours = _medians(task, seeds, stock, 1), _medians(task, seeds, product, 1)
+        row = {"one_slot": alone / ours, "random": task.limit / ours}
+        if "four_slots" in variants:
+            row["four_slots"] = _medians(task, seeds, stock, 4) / _medians(task, seeds, product, 4)
+        family = task.name.partition("/")[0]
+        if others := [
+            run for name, run in earlier.items() if name.startswith(family) and name != task.name
+        ]:
+            row["prior"] = alone / _medians(task, seeds, product, 1, others)
+        show(task.name, epochs=ours.tolist(), **{k: v.tolist() for k, v in row.items()})
+        for name, ratio in row.items() if task.name not in TUNED_ON else ():
+            ratios[name].append(ratio)
+    return {name: np.exp(np.log(found).mean(0)).tolist() for name, found in ratios.items()}
 
 
 def replay(repeats):
-    """Medians over the seeds, with quartiles for the product."""
-    for name, poor in itertools.product(TABLES, (False, True)):
-        table = Table(name, poor)
-        sides = (product, optuna_with_asha)
-        ours, optunas = ([table.epochs(side, seed) for seed in range(SEEDS)] for side in sides)
-        median = statistics.median(ours)
-        show(
-            "efficiency",
-            table=name,
-            poor_defaults=poor,
-            epochs=statistics.quantiles(ours),
-            optuna_epochs=statistics.quantiles(optunas),
-            against_random=RANDOM_TRIALS * EPOCHS / median,
-            against_optuna=statistics.median(optunas) / median,
-        )
+    """With five seeds for each of `repeats`."""
+    means = _compare(list(public_tasks()), 5 * repeats, ("four_slots", "prior"))
+    show("means", **means)
+    show("efficiency", reached=means["one_slot"][0], finished=means["one_slot"][1])
+
+
+def replay_own(repeats):
+    show("own-curves", **_compare(list(own_tasks()), 5 * repeats, ()))

@@ -129,7 +129,9 @@ def search(
     name: Name = None,
     trials: Trials = None,
     set_: Set = None,
-    from_run: Annotated[str | None, _option("Start from this run's trials.", "--from")] = None,
+    from_run: Annotated[
+        list[str] | None, _option("Learn from this run, or these.", "--from")
+    ] = None,
     address: Address = None,
 ) -> None:
     """Run a search. Never overwrites a run."""

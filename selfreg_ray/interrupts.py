@@ -4,16 +4,21 @@ import contextlib
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 
 # How long a command may take to end in order. A run survives its driver's sudden end too.
 GRACE_SECONDS = 7
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# While a command runs, when it began, by `time.monotonic`.
+command_began: float | None = None
 
 
 @contextlib.contextmanager
 def ending_promptly() -> Iterator[None]:
     """Python handles a signal only between two calls into a library, so a thread keeps the time."""
+    global command_began
+    command_began = time.monotonic()
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:  # Under nohup it is ignored, and stays so.
             signal.signal(number, signal.default_int_handler)
@@ -24,6 +29,7 @@ def ending_promptly() -> Iterator[None]:
     try:
         yield
     finally:
+        command_began = None
         signal.set_wakeup_fd(before)
         os.close(writer)
 

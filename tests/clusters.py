@@ -133,6 +133,8 @@ class Autoscaled(contextlib.ExitStack):
         commands += ["head_start_ray", "worker_start_ray"]
         return {
             "cluster_name": "test",
+            "cluster_synced_files": [],
+            "file_mounts_sync_continuously": False,
             "max_workers": self._most,
             "idle_timeout_minutes": 0.25,
             "upscaling_speed": 10,

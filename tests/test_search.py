@@ -1,8 +1,7 @@
 """What a search decides. These run the plan and the loop in this process."""
 
-import functools
 import math
-import time
+import os
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +19,7 @@ from selfreg_ray.spec.schema import Resources
 from selfreg_ray.store.records import Comparison, Contender, Objective
 from selfreg_ray.training.reports import Scored
 from selfreg_ray.training.work import work
-from tests.support import Killed, class_folders, drive, scripted, tiny
+from tests.support import SCRIPTED, Killed, class_folders, drive, same, scripted, tiny, weights
 
 X = {"low": 0, "high": 1}
 
@@ -85,6 +84,80 @@ def test_a_diverged_trial_is_not_retried_and_does_not_stop_pruning():
     assert list(run.dataframe()["id"]) == [trial.id for trial in run.trials]
 
 
+@pytest.mark.parametrize("method", ["source_only", "fixbi"])
+def test_a_trial_that_pauses_ends_as_one_that_does_not(method):
+    """This FixBi changes its pseudo-labels whenever it is scored."""
+    own = {"freeze": 1, "guess_from": "neighbours", "start": "probe"} if method == "fixbi" else {}
+    spec = tiny(
+        method, {"trials": 30}, lr={"choices": [0.01, 0.02]}, epochs=3, epoch_steps=40, **own
+    )
+    paused, straight = drive(spec), drive(spec, "straight", {"search.prune": False})
+    assert paused.trials[0].looks
+    assert not straight.trials[0].looks
+    assert [e.metrics for e in paused.trials[0].history] == [
+        e.metrics for e in straight.trials[0].history
+    ]
+    assert same(weights(paused), weights(straight))
+
+
+def test_paused_trials_outlast_their_driver_and_hold_a_bounded_number_of_checkpoints():
+    spec, held = scripted({"trials": 30, "paused": 4}, x=X, epochs=9), []
+
+    def stop(record):
+        held.append(
+            len(
+                [
+                    name
+                    for name in os.listdir("run/checkpoints")
+                    if list(Path("run/checkpoints", name).glob("step-*"))
+                ]
+            )
+        )
+        return int(record.id) >= 15
+
+    with pytest.raises(Killed):
+        drive(spec, kill_if=stop)
+    assert 4 <= max(held) <= 5
+    assert "paused" in {trial["state"] for trial in selfreg_ray.open_run("run").status()["trials"]}
+    run = drive(spec)
+    assert {trial.state for trial in run.trials} == {"complete", "pruned"}
+    assert not list(Path("run").rglob("step-*"))
+
+
+@pytest.mark.parametrize("sampler", ["auto", "tpe", "random", "grid"])
+def test_each_sampler_keeps_to_conditions_and_tries_the_users_own_first(sampler):
+    search = {"trials": 13, "sampler": sampler, "first": [{"x": 0.123}, {"other": 1, "y": 3}]}
+    y = {"low": 0, "high": 9, "when": {"other": 1}}
+    run = drive(scripted(search, x=X, other={"choices": [None, 1]}, y=y, epochs=2, epoch_steps=1))
+    assert [trial.params for trial in run.trials[:3]] == [
+        {"x": 0.5, "other": None},
+        {"x": 0.123, "other": None},
+        {"x": 0.5, "other": 1, "y": 3},
+    ]
+    assert all(("y" in trial.params) == (trial.params["other"] == 1) for trial in run.trials)
+    if sampler == "grid":
+        assert {trial.params["x"] for trial in run.trials[3:]} == {0, 1}
+    with pytest.raises(InputError, match=r"search\.first: x cannot be 2"):
+        drive(scripted({"first": [{"x": 2}]}, x=X), "other")
+
+
+def test_time_that_ends_within_an_epoch_or_a_stage_still_leaves_a_model():
+    run = drive(scripted({"time": 4}, x=X, pause=0.05, epoch_steps=10_000))
+    assert (run.best.state, run.best.reason) == ("pruned", "the time budget ran out")
+    assert 2 < run.manifest.seconds < 6
+    assert selfreg_ray.load_model(run.export("model")).classes
+    staged = drive(tiny("fixbi", {"time": 6}, dann_steps=10**6, epoch_steps=10**5), "staged")
+    assert staged.best.weights
+    assert "cut the stage" in staged.manifest.notes[-1]
+
+
+def test_a_search_that_its_budget_ended_goes_on_with_a_larger_one(without_ray):
+    before = drive(scripted({"budget": 3, "trials": 99}, x=X))
+    after = selfreg_ray.resume("run", overrides={"search.budget": 6}, method=SCRIPTED)
+    assert len(after.trials) > len(before.trials)
+    assert 5 < sum(trial.position for trial in after.trials) / 3 <= 6
+
+
 def test_a_small_space_is_tried_once_each():
     run = drive(scripted({"trials": 20}, x={"choices": [0.5, 0.6]}, y={"low": 0, "high": 2}))
     assert len({str(trial.params) for trial in run.trials}) == len(run.trials) == 6
@@ -110,20 +183,10 @@ def test_the_same_failure_ends_the_search_early_and_is_shown_once(monkeypatch):
     assert "boom [SOME_TOKEN]" in Path("run/logs/0000.txt").read_text()
 
 
-def test_a_time_budget_ends_the_search(monkeypatch):
-    now = time.monotonic
-    ticks = []
-    monkeypatch.setattr(time, "monotonic", lambda: now() + 100 * len(ticks))
-    run = drive(
-        scripted({"trials": 50, "time": "20m"}, x=X), kill_if=lambda record: ticks.append(1)
-    )
-    assert 1 < len(run.trials) < 50
-    assert "time budget" in run.manifest.ended
-    assert run.best.state == "complete"
-
-
 def test_finalists_defaults_and_baseline_are_confirmed_on_the_same_fresh_seeds():
-    spec = scripted({"trials": 8, "confirm": 2, "prune": False}, x=X, noise=0.01)
+    spec = scripted(
+        {"trials": 8, "confirm": 2, "confirm_seeds": 3, "prune": False}, x=X, noise=0.03
+    )
     with pytest.raises(Killed):
         drive(spec, kill_if=lambda record: record.kind == "confirmation" and "seed2" in record.id)
     run = drive(spec)
@@ -150,8 +213,7 @@ def test_no_winner_is_claimed_between_equals(seeds, words):
 
 
 @pytest.mark.parametrize("finalists", [2, 5])
-def test_equal_configurations_are_told_apart_in_one_search_of_twenty(finalists, monkeypatch):
-    monkeypatch.setattr(verdict, "_critical_range", functools.cache(verdict._critical_range))
+def test_equal_configurations_are_told_apart_in_one_search_of_twenty(finalists):
     rng, claims = np.random.default_rng(0), 0
     for _ in range(2000):
         scores = (rng.normal(size=(finalists, 3)) + 3 * rng.normal(size=3)).tolist()
@@ -184,7 +246,7 @@ def test_the_audit_says_what_the_objective_cost_and_leaves_the_winner():
         return work(job, workers, stop)
 
     spec = scripted(
-        {"trials": 3, "keep": 1},
+        {"trials": 3, "keep": 1, "prune": False},
         data={"test": "generated://digits"},
         x={"choices": [0.5, 0.7, 0.1]},
     )
@@ -218,15 +280,13 @@ def test_several_objectives_give_a_front_and_export_asks():
     assert selfreg_ray.load_model(run.export("model", "1")).config["provenance"]["trial"] == "0001"
 
 
-def test_an_earlier_run_lends_its_best_and_its_scores_only_on_the_same_data():
+def test_an_earlier_run_lends_its_best_and_its_ranks_also_on_other_data():
     spec = scripted({"trials": 8, "prune": False}, x=X)
     earlier = drive(spec)
-    hints = inheritance.hints(earlier, prepare(load_spec(spec), "spec"))
-    assert (hints[0].params, hints[0].metrics) == (earlier.best.params, earlier.best.metrics)
-    changed = load_spec(spec, {"data.source.limit": 100, "params.x.high": 0.55})
-    hints = inheritance.hints(earlier, prepare(changed, "spec"))
-    assert hints[0].params == {"x": 0.55}
-    assert not any(hint.metrics for hint in hints)
+    search = prepare(load_spec(spec, {"data.source.limit": 100, "params.x.high": 0.55}), "spec")
+    inheritance.inherit(manifest := search.manifest("later"), [earlier], search)
+    assert manifest.hints[0].params == {"x": 0.55}
+    assert max(manifest.prior, key=lambda seen: seen.rank).params == {"x": 0.55}
 
 
 def test_trials_are_packed_by_measured_memory_and_retried_with_more():

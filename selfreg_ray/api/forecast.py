@@ -1,6 +1,7 @@
 """`selfreg check`: what a search will cost on this machine, before any of it is spent."""
 
 import io
+import itertools
 import math
 import os
 import random
@@ -19,10 +20,10 @@ from selfreg_ray.data.shared import estimating
 from selfreg_ray.data.summary import SetSummary
 from selfreg_ray.errors import InputError
 from selfreg_ray.notices import listening
+from selfreg_ray.planning.budget import CLOSING, design
 from selfreg_ray.planning.capacity import Capacity, Node
-from selfreg_ray.planning.phases import confirmation_size
 from selfreg_ray.planning.preparation import PreparedSearch, prepare
-from selfreg_ray.results.study import rungs
+from selfreg_ray.planning.rungs import REDUCTION, Rungs
 from selfreg_ray.runtime.cluster import connected, local_cpus
 from selfreg_ray.runtime.probes import NodeCheck, check_nodes
 from selfreg_ray.spec.load import SpecLike, load_spec, locate, spec_label
@@ -34,9 +35,8 @@ from selfreg_ray.store.run import RunFolder
 
 TIMED_CONFIGURATIONS = 3
 DRAWN_CONFIGURATIONS = 100
-# Estimates of the share of trials that pass a rung of ASHA, the start of Ray
-# and of its actors, and the start of a TorchTrainer.
-PASSING = 0.5
+# Estimates of the start of Ray and its actors, of a TorchTrainer, and of handing out one job.
+JOB_SECONDS = 0.08
 START_SECONDS = 11
 TRAINER_SECONDS = 10
 
@@ -134,7 +134,7 @@ def _forecast(search: PreparedSearch, features: dict[str, float]) -> Forecast:
     budget, resources, notes = search.spec.search, search.spec.resources, list(search.notes)
     cards = torch.cuda.device_count() if resources.gpus else 0
     drawn = [_records(search, params) for params in _configurations(search)]
-    trials = len(drawn) if len(drawn) < DRAWN_CONFIGURATIONS else budget.trials
+    most = len(drawn) if len(drawn) < DRAWN_CONFIGURATIONS else budget.trials
     stages = {stage.id: stage for records in drawn for stage in records[:-1]}
     timed, baseline = _time(search, drawn[:TIMED_CONFIGURATIONS], min(cards, 1))
     own = [timed[records[-1].id] for records in drawn[:TIMED_CONFIGURATIONS]]
@@ -142,44 +142,63 @@ def _forecast(search: PreparedSearch, features: dict[str, float]) -> Forecast:
         capacity = Capacity(resources, [Node(local_cpus(), cards)])
         measured = drawn[0][-1].model_copy(update={"gpu_memory": max(t.gpu_share for t in own)})
         capacity.measure(measured)
-        slots = min(capacity.slots(capacity.share(measured)), budget.parallel or trials, trials)
+        slots = min(capacity.slots(capacity.share(measured)), budget.parallel or most, most)
     except InputError:
         slots = 1
         notes.append("A trial does not fit on this machine, so the times are for one at a time.")
 
-    start = min(timing.setup for timing in own) + TRAINER_SECONDS * resources.on_train
+    start = min(timing.setup for timing in own) + TRAINER_SECONDS * resources.on_train + JOB_SECONDS
     full = statistics.fmean(timing.later for timing in own)
     unshared = statistics.fmean(timing.first for timing in own) - full
     a_stage = max((timed[name].first + start for name in stages if name in timed), default=0)
-    repeats = confirmation_size(search)
-    repeated = [baseline or own[0]] * min(repeats, budget.confirm_seeds)
-    confirming = sum(start + timing.later for timing in repeated)
-    confirming += (repeats - len(repeated)) * (start + full) + len(repeated) * unshared
-    fixed = START_SECONDS + math.ceil(len(stages) / slots) * a_stage + confirming / slots
+    fixed = START_SECONDS + math.ceil(len(stages) / slots) * a_stage
     fixed += sum(features.values()) / max(local_cpus() // resources.cpus, 1) * (not cards)
+    confirming = min(budget.confirm_share, 1 - 1e-9)
 
-    def total(share: float) -> float:
-        work = trials * start + full * (1 + (trials - 1) * share) + unshared * max(len(stages), 1)
+    def expected(share: float, jobs: float) -> tuple[float, float, int]:
+        """Seconds, trials and confirmation runs, if a trial trains that share in so many jobs."""
+        # Beside those that the rungs let through, the leader and the defaults run to their end.
+        ending = min(2, most) * (1 - share)
+        trials: float = most
+        repeats = design(
+            search, (most * share + ending) * confirming / (1 - confirming), most
+        ).trainings
+        if budget.budget:
+            repeats = min(repeats, design(search, confirming * budget.budget, most).trainings)
+            trials = min(trials, max((budget.budget - repeats - ending) / share, 1))
+        each = jobs * start + share * full
+        work = trials * each + ending * full + unshared * max(len(stages), 1)
+        baselines = min(repeats // 2, budget.confirm_seeds)
+        work += baselines * ((baseline or own[0]).later + unshared) + (repeats - baselines) * full
         # The last trial leaves the other slots idle for half of its length, on average.
-        seconds = fixed + max(work / slots + full * share * (slots > 1) / 2, full)
-        return min(seconds, max(budget.time or math.inf, fixed))
+        seconds = fixed + max((work + repeats * start) / slots + full * (slots > 1) / 2, full)
+        if budget.time and seconds > budget.time:
+            repeats = design(
+                search, confirming * budget.time * slots / (start + full), most
+            ).trainings
+            left = (budget.time - fixed) * slots - repeats * (start + full) - ending * full
+            return budget.time * (1 - CLOSING[0]), max(left / each, 1), repeats
+        return seconds, trials, repeats
 
-    kept = min(trials, budget.keep + slots + budget.audit * ("test" in search.fingerprints))
+    share, jobs = _share_run(search)
+    seconds, trials, repeats = expected(share, jobs)
+    kept = min(round(trials), budget.keep + slots + budget.audit * ("test" in search.fingerprints))
     return Forecast(
         data=search.summaries(),
         images={role: found.count for role, found in search.fingerprints.items()},
-        trials=trials,
+        trials=round(trials),
         stages=len(stages),
         confirmations=repeats,
         device=torch.cuda.get_device_name() if cards else f"{resources.cpus} CPU",
         parallel=slots,
         trial_seconds=start + full + unshared,
-        seconds=total(_share_run(search)),
-        most_seconds=total(1),
+        seconds=seconds,
+        most_seconds=max(seconds, expected(1, 1)[0]),
         memory_bytes=max(timing.memory_bytes for timing in timed.values()),
         gpu_share=max(timing.gpu_share for timing in timed.values()),
         storage_bytes=(kept + repeats) * max(timing.weights_bytes for timing in own)
-        + 2 * slots * max(timing.checkpoint_bytes for timing in own)
+        + (2 * slots + min(round(trials), budget.paused) * (share < 1))
+        * max(t.checkpoint_bytes + t.weights_bytes for t in own)
         + len(stages) * max((timed[s].weights_bytes for s in stages if s in timed), default=0),
         cache_bytes=sum(images.pixels.nbytes for images in search.data.values()),
         notes=notes,
@@ -205,7 +224,9 @@ def _time(
     search: PreparedSearch, trials: list[list[Record]], gpus: float
 ) -> tuple[dict[str, Timing], Timing | None]:
     """Each of the records by its id, and the baseline if the search will train one."""
-    if confirmation_size(search) and (other := search.method.baseline(search.reference)):
+    if design(search, math.inf, 1).trainings and (
+        other := search.method.baseline(search.reference)
+    ):
         trials = [*trials, search.records(other.settings, other.method, id="base", kind="baseline")]
     threads = torch.get_num_threads()
     records = {record.id: record for records in trials for record in records}
@@ -220,10 +241,12 @@ def _time(
     return timed, timed.get("base")
 
 
-def _share_run(search: PreparedSearch) -> float:
-    """The share of its epochs that a trial other than the first is expected to run."""
-    if not search.spec.search.prune or len(search.objectives) > 1:
-        return 1
+def _share_run(search: PreparedSearch) -> tuple[float, float]:
+    """The share of its epochs that a trial is expected to train, and in how many jobs."""
+    if not search.spec.search.prune or len(search.objectives) > 1 or not search.space.searched:
+        return 1, 1
     epochs, grace = search.reference.epochs, search.method.grace(search.reference)
-    stops = [grace + rung for rung in rungs(epochs - grace)]
-    return sum(PASSING ** sum(epoch >= stop for stop in stops) for epoch in range(epochs)) / epochs
+    stops = sorted({0, *Rungs.of(search.spec).positions(epochs, grace), epochs})
+    going = [REDUCTION**-rung for rung in range(len(stops) - 1)]
+    lengths = [end - start for start, end in itertools.pairwise(stops)]
+    return math.sumprod(going, lengths) / epochs, sum(going)

@@ -13,11 +13,12 @@ from selfreg_ray.notices import Notice
 from selfreg_ray.planning.ledger import without_secrets
 from selfreg_ray.planning.plan import WAITING_FOR_A_WORKER, WAITING_TO_RETRY, Plan
 from selfreg_ray.results import tables
+from selfreg_ray.spec.schema import MOST_TRIALS
 from selfreg_ray.store.records import Record
 from selfreg_ray.views.text import console, render
 
 _REDRAW_SECONDS = 0.25
-_QUIET_SECONDS = 60
+_QUIET_SECONDS = 15
 # A wait is named once it has lasted this long, and again at this interval.
 _WAIT_SECONDS, _REPEAT_SECONDS = 4, 30
 
@@ -70,7 +71,7 @@ class Progress:
             if waited < _REDRAW_SECONDS and record.history and not record.finished:
                 return
             self._live.update(self._view(), refresh=True)
-        elif record.finished or waited > _QUIET_SECONDS:
+        elif (record.finished and record.state != "pruned") or waited > _QUIET_SECONDS:
             self.say(f"[{self._position()}] {_describe(record)}")
         else:
             return
@@ -85,19 +86,20 @@ class Progress:
     def _position(self) -> str:
         plan = self.plan
         if plan.manifest.phase == "search":
-            finished = len(plan.ledger.trials) - sum(r.kind == "trial" for r in plan.open.values())
-            text = f"{finished} of {plan.manifest.spec.search.trials} trials"
+            limits = plan.manifest.spec.search
+            most = f" of {limits.trials}" if limits.trials < MOST_TRIALS else ""
+            text = f"{len(plan.ledger.trials)}{most} trials"
+            if limits.budget:
+                text += f", {plan.trials.budget.committed:.1f} of {limits.budget:g} trainings"
         else:
             text = f"confirming, {len(plan.open)} to go"
-        left = plan.budget.estimate(plan.open.values(), max(plan.slots, 1))
+        left = plan.trials.budget.estimate(plan.open.values(), max(plan.slots, 1))
         text += f", {clock(plan.ledger.elapsed)} spent"
         return text if left is None else f"{text}, about {clock(left)} left"
 
 
 def _describe(record: Record) -> str:
-    text = (
-        f"{record.kind} {record.id} {record.state}, epoch {record.epochs}/{record.planned_epochs}"
-    )
+    text = f"{record.kind} {record.id} {record.state}, epoch {tables.progress(record)}"
     if record.usable:
         text += f", {record.objectives[0].name} {tables.score(record.score)}"
     # A failure's reason is shown once, at the end, however many trials share it.

@@ -4,10 +4,12 @@ import contextlib
 import io
 import os
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from selfreg_ray import interrupts
 from selfreg_ray.api.progress import Progress
 from selfreg_ray.api.run import Run
 from selfreg_ray.errors import Damaged, InputError, SearchError, Stranded
@@ -38,16 +40,17 @@ def search(
     name: str | None = None,
     trials: int | None = None,
     overrides: Mapping[str, Any] | None = None,
-    from_run: Place | None = None,
+    from_run: Place | Sequence[Place] | None = None,
     address: str | None = None,
     quiet: bool = False,
 ) -> Run:
     """Runs a search into `storage/name`. `overrides` maps dotted keys of the spec to values.
 
-    `from_run` is an earlier search whose best values and shared stages this one starts from.
+    `from_run` is an earlier search, or several, whose results and stages this one starts from.
     """
     overrides = {**(overrides or {}), **({} if trials is None else {"search.trials": trials})}
-    earlier = Run(from_run) if from_run else None
+    places = [from_run] if isinstance(from_run, str | os.PathLike) else from_run or []
+    earlier = [Run(place) for place in places]
     return _start(load_spec(spec, overrides), spec, storage, name, address, quiet, earlier)
 
 
@@ -67,7 +70,9 @@ def train(
 
     earlier = Run(from_run) if from_run else None
     single = single_spec(spec, overrides or {}, earlier, trial)
-    return _start(single, spec, storage, name, address, quiet, earlier, suffix="-train")
+    return _start(
+        single, spec, storage, name, address, quiet, [earlier] if earlier else [], "-train"
+    )
 
 
 def resume(
@@ -95,7 +100,7 @@ def resume(
         ledger = Ledger(folder, lease)
         if (losses := mending.find_losses(ledger)) and not accept_loss:
             raise losses.refusal(folder.url)
-        if not losses and reopening.is_done(ledger, trials):
+        if not losses and reopening.is_done(ledger, trials, overrides or {}):
             more = 2 * len(ledger.trials)
             progress.say(f"This search has finished; extend it with --trials {more}")
             return Run(run)
@@ -119,10 +124,10 @@ def _start(
     name: str | None,
     address: str | None,
     quiet: bool,
-    earlier: Run | None,
+    earlier: Sequence[Run],
     suffix: str = "",
 ) -> Run:
-    progress, log = Progress(quiet), io.StringIO()
+    progress, log, began = Progress(quiet), io.StringIO(), _beginning()
     name, folder = _new_run(storage, name, run_name(given, spec) + suffix)
     with listening(progress.notice):
         progress.say("Checking the spec and decoding the images")
@@ -130,15 +135,20 @@ def _start(
         for role, summary in prepared.summaries().items():
             progress.say("\n".join(summary.lines(role)))
         manifest = prepared.manifest(name)
-        manifest.hints = inheritance.hints(earlier, prepared) if earlier else []
+        inheritance.inherit(manifest, earlier, prepared)
         with connected(address, spec, log) as connection:
             capacity = _capacity(spec, Folder(storage), connection)
             folder.create(manifest)
             folder.patience = spec.search.patience
             with Lease(folder, progress.say) as lease:
-                ledger = Ledger(folder, lease)
+                ledger = Ledger(folder, lease, began)
                 _drive(prepared, ledger, capacity, progress, log, connection.folder, earlier)
     return Run(folder.url)
+
+
+def _beginning() -> float:
+    """When the search's time starts. For a command, that includes loading the libraries."""
+    return interrupts.command_began or time.monotonic()
 
 
 def _new_run(storage: Place, name: str | None, default: str) -> tuple[str, RunFolder]:
@@ -171,7 +181,7 @@ def _drive(
     progress: Progress,
     log: io.StringIO,
     temporary: Path | None,
-    earlier: Run | None = None,
+    earlier: Sequence[Run] = (),
 ) -> None:
     from selfreg_ray.runtime.tuner import run_plan
 

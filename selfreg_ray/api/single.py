@@ -47,7 +47,13 @@ def single_spec(
     values = settings.defaults(params) | params
     fields = settings.model_fields
     params = {k: v for k, v in params.items() if holds(declared(fields[k], "when"), values)}
-    alone = {"search.trials": 1, "search.confirm": 0, "resources.engine": "train"}
+    alone = {
+        "search.trials": 1,
+        "search.confirm": 0,
+        "search.first": [],
+        "search.budget": None,
+        "resources.engine": "train",
+    }
     return load_spec(spec, {"params": params, **alone})
 
 

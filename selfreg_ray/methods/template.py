@@ -11,6 +11,9 @@ from selfreg_ray.spec.ranges import holds
 from selfreg_ray.spec.schema import Data, Resources, Search
 from selfreg_ray.spec.settings import Settings, declared
 
+# Enough for a dozen trainings' worth of trials, and for an interval against the baseline.
+STARTING_BUDGET = 18
+
 
 def flow(value: Any) -> str:
     """A value as one line of YAML."""
@@ -44,9 +47,11 @@ def template(name: str, has_gpu: bool | None = None) -> str:
     params = starting_params(settings, start)
     values = settings.defaults(start) | params
     lines += [_line(settings, key, values.get(key), key in params) for key in settings.model_fields]
-    for title, section, shown in (("search", Search, "trials"), ("resources", Resources, "gpus")):
+    written = {"budget": STARTING_BUDGET, "gpus": "whole"}
+    for title, section in (("search", Search), ("resources", Resources)):
         lines += ["", f"{title}:"]
-        lines += [_line(section, k, f.default, k == shown) for k, f in section.model_fields.items()]
+        for key, field in section.model_fields.items():
+            lines.append(_line(section, key, written.get(key, field.default), key in written))
     return "\n".join(lines)
 
 

@@ -1,14 +1,20 @@
-"""What a search takes over from an earlier one, with `--from`."""
+"""What a search takes over from earlier ones, with `--from`."""
+
+from collections.abc import Sequence
 
 from selfreg_ray.errors import InputError
+from selfreg_ray.planning.predictor import observed, ranks
 from selfreg_ray.planning.preparation import PreparedSearch
+from selfreg_ray.planning.rungs import Rungs
 from selfreg_ray.results.ranking import ranked
 from selfreg_ray.results.run import StoredRun
 from selfreg_ray.spec.ranges import canonical
-from selfreg_ray.spec.space import Params
-from selfreg_ray.store.records import Hint, Record
+from selfreg_ray.spec.space import Params, Space
+from selfreg_ray.store.records import Hint, Manifest, Observation, Record
 
-MOST_HINTS = 200
+# So many of their best configurations are trained again, so that they can win this search.
+MOST_HINTS = 3
+MOST_OBSERVATIONS = 600
 
 
 def require_same_method(earlier: StoredRun, method: str) -> None:
@@ -16,25 +22,33 @@ def require_same_method(earlier: StoredRun, method: str) -> None:
         raise InputError(f"--from: that run used {earlier.manifest.spec.method}, not {method}")
 
 
-def hints(earlier: StoredRun, search: PreparedSearch) -> list[Hint]:
-    """Its trials as points of this space, best first, with their scores where those still hold."""
-    require_same_method(earlier, search.spec.method)
-    before, now, space = earlier.manifest, search.spec, search.space
-    alike = (
-        before.objectives == search.objectives
-        and before.spec.search.seed == now.search.seed
-        and before.spec.data == now.data
-        and before.data == search.fingerprints
-    )
+def inherit(manifest: Manifest, earlier: Sequence[StoredRun], search: PreparedSearch) -> None:
+    """Only ranks are taken over, so the runs may have had other data and other objectives."""
+    best: list[tuple[int, Params]] = []
+    for run in earlier:
+        require_same_method(run, search.spec.method)
+        order = sorted(ranked(run.trials), key=lambda trial: trial.id != run.manifest.winner)
+        best += enumerate(_nearest(trial, search.space) for trial in order[:MOST_HINTS])
+        rungs = Rungs.of(run.manifest.spec)
+        seen = [(at, score, trial) for trial in run.trials for at, score in observed(trial, rungs)]
+        if not seen:
+            continue
+        found = [
+            Observation(params=_nearest(trial, search.space), time=at, rank=rank)
+            for (at, _, trial), rank in zip(seen, ranks([row[1] for row in seen]), strict=True)
+        ]
+        # An even sample keeps what is known of the poor regions too.
+        found.sort(key=lambda observation: -observation.time)
+        most = MOST_OBSERVATIONS // len(earlier) + 1
+        manifest.prior += (
+            [found[n * len(found) // most] for n in range(most)] if len(found) > most else found
+        )
+    valid = [
+        p for _, p in sorted(best, key=lambda row: row[0]) if p and not search.space.problem(p)
+    ]
+    distinct = {canonical(params): params for params in valid}
+    manifest.hints = [Hint(params=params) for params in distinct.values()][:MOST_HINTS]
 
-    def nearest(trial: Record) -> Params:
-        return space.draw(lambda name, dimension: dimension.nearest(trial.settings.get(name)))
 
-    found: dict[str, Hint] = {}
-    for trial in sorted(ranked(earlier.trials), key=lambda trial: trial.id != before.winner):
-        params = nearest(trial)
-        if space.searched and not space.problem(params):
-            same = alike and space.settings(params).model_dump(mode="json") == trial.settings
-            hint = Hint(params=params, metrics=trial.metrics if same else None)
-            found.setdefault(canonical(params), hint)
-    return list(found.values())[:MOST_HINTS]
+def _nearest(trial: Record, space: Space) -> Params:
+    return space.draw(lambda name, dimension: dimension.nearest(trial.settings.get(name)))

@@ -44,7 +44,8 @@ def store(run: Folder, record: Record, report: Report) -> None:
 class Ledger:
     """Opening one reads every record, and changes nothing."""
 
-    def __init__(self, folder: RunFolder, lease: Lease) -> None:
+    def __init__(self, folder: RunFolder, lease: Lease, began: float | None = None) -> None:
+        """`began` is when the command did, by `time.monotonic`."""
         self.folder, self._lease = folder, lease
         self.manifest: Manifest = folder.manifest()
         self.contents = folder.contents(self.manifest, every_file=True)
@@ -52,7 +53,7 @@ class Ledger:
         self.trials = [record for record in self.records.values() if record.kind == "trial"]
         self._indexed = {record.id for record in self.records.values() if record.finished}
         self._unindexed = 0
-        self._began = time.monotonic() - self.manifest.seconds
+        self._began = (began or time.monotonic()) - self.manifest.seconds
         self._with_weights = [trial for trial in self.trials if trial.finished and trial.weights]
         # When each unfinished record was last stored, and the files that it named then.
         self._stored: dict[str, tuple[float, set[str | None]]] = {}
@@ -61,6 +62,11 @@ class Ledger:
     def elapsed(self) -> float:
         """Seconds that drivers have spent on this run."""
         return time.monotonic() - self._began
+
+    @property
+    def now(self) -> float:
+        """The time by the clock, which workers on other nodes can hold a deadline against."""
+        return time.time()
 
     def add(self, record: Record) -> None:
         self.records[record.id] = record
@@ -74,7 +80,7 @@ class Ledger:
         stored, named = self._stored.get(record.id, (0.0, {record.weights, record.checkpoint}))
         superseded = set[str | None](report.apply(record))
         pause = min(record.epochs * _SECONDS_AN_EPOCH, self.manifest.spec.search.checkpoint_every)
-        if record.finished or record.epochs < _SHORT_HISTORY or time.monotonic() > stored + pause:
+        if report.state or record.epochs < _SHORT_HISTORY or time.monotonic() > stored + pause:
             self.save(record)
             superseded |= named - {record.weights, record.checkpoint}
         else:
@@ -94,7 +100,7 @@ class Ledger:
         record.state, record.reason = "pending", None
         if anew or (record.epochs and record.best_epoch is not None and not record.weights):
             record.history, record.best_epoch, record.weights = [], None, None
-            record.step, record.checkpoint = 0, None
+            record.step, record.checkpoint, record.looks = 0, None, []
         self._with_weights = [trial for trial in self._with_weights if trial is not record]
         self.save(record)
 

@@ -7,6 +7,7 @@ from selfreg_ray.errors import Damaged
 from selfreg_ray.methods import ClassifierSettings, Settings
 from selfreg_ray.planning.ledger import Ledger
 from selfreg_ray.planning.preparation import PreparedSearch
+from selfreg_ray.results import verdict
 from selfreg_ray.store.records import FORMAT_VERSION, Record
 from selfreg_ray.store.run import record_file
 from selfreg_ray.store.tensors import model_header, trunk_file, whole_header
@@ -73,6 +74,10 @@ def mend(ledger: Ledger, search: PreparedSearch, losses: Losses) -> None:
             f"Copies of images count differently since trial {len(ledger.trials)}: they now stay "
             "on one side of each split. Earlier and later trials may not compare."
         )
+    if manifest.format_version == 1 and manifest.phase != "search":
+        groups = verdict.repeats(manifest, ledger.records.values())
+        manifest.finalists = [name for name in groups if name in ledger.records]
+        manifest.seeds = manifest.spec.search.confirm_seeds
     manifest.format_version = FORMAT_VERSION
     for name, record in losses.weights.items():
         if name.startswith("backbones/"):

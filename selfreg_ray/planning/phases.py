@@ -1,44 +1,58 @@
 """What follows the search proper: confirming finalists, fixing the winner, and the test set."""
 
+import math
+
+from selfreg_ray.methods import Settings
+from selfreg_ray.planning.budget import design
 from selfreg_ray.planning.ledger import Ledger
 from selfreg_ray.planning.preparation import PreparedSearch
 from selfreg_ray.results import verdict
 from selfreg_ray.results.audit import audit
 from selfreg_ray.results.ranking import ranked
 from selfreg_ray.seeds import derive_seed
-from selfreg_ray.store.records import Record
+from selfreg_ray.spec.space import Params
+from selfreg_ray.store.records import OUT_OF_TIME, Record
 
 
-def confirmation_size(search: PreparedSearch) -> int:
-    """The most trainings that confirmation takes."""
-    budget = search.spec.search
-    if not budget.confirm or len(search.objectives) > 1:
-        return 0
-    finalists = min(budget.confirm + 1, budget.trials if search.space.searched else 1)
-    groups = finalists + bool(search.method.baseline(search.reference))
-    return groups * budget.confirm_seeds if groups > 1 else 0
+def choose_finalists(search: PreparedSearch, ledger: Ledger, allowed: float) -> None:
+    """As many as `allowed` trainings can confirm: the best, and then the defaults."""
+    manifest, most = ledger.manifest, search.spec.search.confirm
+    complete = [trial.id for trial in ranked(ledger.trials) if trial.state == "complete"]
+    wanted = [name for i, name in enumerate(complete) if i < most or name == manifest.defaults]
+    count, manifest.seeds, _ = design(search, allowed, len(wanted))
+    manifest.finalists = wanted[:count]
+    if count > 1 and manifest.defaults in wanted[count:]:
+        manifest.finalists[-1] = manifest.defaults
 
 
-def confirmation_runs(search: PreparedSearch, ledger: Ledger) -> list[Record]:
-    """The finalists, the defaults and the baseline, on the same fresh seeds, with their stages."""
-    manifest, budget = ledger.manifest, search.spec.search
-    complete = [trial for trial in ranked(ledger.trials) if trial.state == "complete"]
-    if not complete or not confirmation_size(search):
-        return []
-    finalists = [
-        t for i, t in enumerate(complete) if i < budget.confirm or t.id == manifest.defaults
-    ]
-    groups = [
+def confirmation_runs(search: PreparedSearch, ledger: Ledger, slots: int) -> list[Record]:
+    """The finalists and the baseline on the next fresh seeds, with their stages.
+
+    Empty once all seeds are used, or those so far leave no doubt.
+    """
+    manifest, limits = ledger.manifest, search.spec.search
+    groups: list[tuple[str, Settings, str | None, str, Params]] = [
         (trial.id, search.space.settings(trial.params), None, "confirmation", trial.params)
-        for trial in finalists
+        for trial in map(ledger.records.get, manifest.finalists)
+        if trial
     ]
     # The baseline gets the leader's tuned rate and augmentation, and differs in the method alone.
-    if baseline := search.method.baseline(groups[0][1]):
-        groups.append((baseline.name, baseline.settings, baseline.method, "baseline", {}))  # type: ignore[arg-type]
+    if groups and (baseline := search.method.baseline(groups[0][1])):
+        groups.append((baseline.name, baseline.settings, baseline.method, "baseline", {}))
+    if len(groups) < 2:
+        return []
+    trained = verdict.repeats(manifest, ledger.records.values())
+    done = min(len(trained.get(name, ())) for name, *_ in groups)
+    late = any(
+        r.group and r.reason == OUT_OF_TIME and r.round == manifest.round
+        for r in ledger.records.values()
+    )
+    if late or (done > 1 and verdict.is_clear(manifest, trained)):
+        return []
     records = []
-    for name, settings, method, kind, params in groups if len(groups) > 1 else ():
-        for repeat in range(1, budget.confirm_seeds + 1):
-            number = manifest.round * budget.confirm_seeds + repeat
+    for repeat in range(done, min(max(done + math.ceil(slots / len(groups)), 2), manifest.seeds)):
+        number = manifest.round * limits.confirm_seeds + repeat + 1
+        for name, settings, method, kind, params in groups:
             records += search.records(
                 settings,
                 method,
@@ -47,7 +61,7 @@ def confirmation_runs(search: PreparedSearch, ledger: Ledger) -> list[Record]:
                 group=name,
                 round=manifest.round,
                 params=params,
-                seed=derive_seed(budget.seed, "confirmation", number) % 2**32,
+                seed=derive_seed(limits.seed, "confirmation", number) % 2**32,
             )
     return records
 
@@ -57,9 +71,10 @@ def fix_winner(ledger: Ledger) -> None:
     if len(manifest.objectives) > 1:
         return
     if groups := verdict.repeats(manifest, ledger.records.values()):
-        manifest.confirmation = verdict.compare(groups, manifest.objectives[0], test=False)
+        manifest.confirmation = verdict.compare(manifest, groups, test=False)
         manifest.winner = verdict.choose(manifest.confirmation)
-    manifest.winner = manifest.winner or ranked(ledger.trials)[0].id
+    kept = [trial for trial in ranked(ledger.trials) if trial.weights]
+    manifest.winner = manifest.winner or (kept or ranked(ledger.trials))[0].id
 
 
 def to_score(ledger: Ledger) -> dict[str, bool]:
@@ -69,7 +84,10 @@ def to_score(ledger: Ledger) -> dict[str, bool]:
     embedded = {manifest.winner, *(record.id for record in baselines[:1])}
     return {
         record.id: record.id in embedded
-        for record in ledger.records.values()
+        # The winner and what it is compared with come first, in case the time runs out.
+        for record in sorted(
+            ledger.records.values(), key=lambda r: (r.id not in embedded, not r.group)
+        )
         if record.kind != "stage" and record.usable and record.weights
         if record.id in embedded or (record.test is None and "test" in manifest.data)
     }
@@ -79,7 +97,7 @@ def conclude(ledger: Ledger) -> None:
     manifest = ledger.manifest
     groups = verdict.repeats(manifest, ledger.records.values())
     if groups and manifest.test_metric:
-        manifest.test = verdict.compare(groups, manifest.test_metric, test=True)
+        manifest.test = verdict.compare(manifest, groups, test=True)
     manifest.audit = audit(manifest, ledger.trials)
     ledger.close()
     manifest.state = "finished"

@@ -2,29 +2,25 @@
 
 import dataclasses
 import itertools
+import math
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from selfreg_ray.errors import Damaged, InputError, SearchError, Stranded
 from selfreg_ray.notices import Notice, notify
 from selfreg_ray.planning import phases, stages
-from selfreg_ray.planning.budget import Budget
 from selfreg_ray.planning.capacity import Capacity
 from selfreg_ray.planning.ledger import Ledger, without_secrets
 from selfreg_ray.planning.preparation import PreparedSearch
-from selfreg_ray.planning.sampler import Sampler
+from selfreg_ray.planning.trials import Trials
 from selfreg_ray.planning.troubles import Troubles
 from selfreg_ray.results.ranking import why_none
 from selfreg_ray.results.run import StoredRun
-from selfreg_ray.store.records import Record
-from selfreg_ray.store.run import trial_id
+from selfreg_ray.store.records import OUT_OF_TIME, Record
 from selfreg_ray.training.job import Job
 from selfreg_ray.training.reports import Failed, Helped, Report, Scored, Started, Trained
 from selfreg_ray.views.projector import write_projector
 
-# After this many failures with no trial through, the rest would fail too.
-FAILURES = 3
 SCORING_FAILED = "Scoring on the test set failed"
 WAITING_FOR_A_WORKER, WAITING_TO_RETRY = "waiting for a worker", "waiting to try again"
 
@@ -36,9 +32,9 @@ class Plan:
         ledger: Ledger,
         capacity: Capacity,
         changed: Callable[[Record], None],
-        earlier: StoredRun | None = None,
+        earlier: Sequence[StoredRun] = (),
     ) -> None:
-        """`changed` is told of each record that moves on. `earlier` may lend its stages."""
+        """`changed` is told of each record that moves on. `earlier` may lend their stages."""
         self.search, self.ledger, self.capacity = search, ledger, capacity
         self._changed, self._earlier, self.manifest = changed, earlier, ledger.manifest
         # The jobs that were handed out, and where those that have started are, by their keys.
@@ -46,25 +42,17 @@ class Plan:
         self.places: dict[str, Started] = {}
         self.done = False
         self.troubles = Troubles()
-        # Unfinished records, in the order that they should start.
-        self.open = {record.id: record for record in ledger.records.values() if not record.finished}
+        # Records that are to train, in the order that they should start.
+        self.open = {r.id: r for r in ledger.records.values() if r.state in ("pending", "running")}
         self._to_score: dict[str, bool] = {}
         self._scored: set[str] = set()
         self._needs_help: dict[str, Job] = {}
         self._bad_input: dict[str, str] = {}
         self._got_on = time.monotonic()
-        self._read_trials()
+        self.trials = Trials(search, ledger)
         search.adopt_stages(ledger.records.values())
         for record in ledger.records.values():
             capacity.measure(record)
-        if self.manifest.phase == "confirmation":
-            self._enter(phases.confirmation_runs(search, ledger))
-
-    def _read_trials(self) -> None:
-        trials = self.ledger.trials
-        self._sampler = Sampler(self.search, self.manifest, trials)
-        self._states = Counter(trial.state for trial in trials if trial.finished)
-        self.budget = Budget(self.ledger, phases.confirmation_size(self.search))
 
     @property
     def newest(self) -> Record | None:
@@ -85,6 +73,7 @@ class Plan:
         ready = sum(self._is_ready(record) for record in idle)
         undrawn = search.trials - len(self.ledger.trials) if self._may_draw() else 0
         # Trials that are drawn next are likely to wait for the same stages.
+        undrawn = max(undrawn, bool(self.trials.policy.paused) and not self.active)
         count = ready + undrawn * (ready == len(idle)) + len(self._to_score.keys() - self.active)
         return min(count, (search.parallel or count + len(self.active)) - len(self.active))
 
@@ -94,11 +83,18 @@ class Plan:
             has_room = len(self.active) < self.slots
             if has_room and (job := self._ready()):
                 return self._hand_out(job)
-            if has_room and self._draw():
+            if has_room and self._add_work():
                 continue
             if has_room and (job := self._helper()):
                 return self._hand_out(job)
-            if self.active or self.open or self._to_score or self._may_draw():
+            if self.active or self.open or self._to_score:
+                break
+            # Without a slot, nothing can tell whether the trials are over.
+            if (
+                not has_room
+                and self.manifest.phase == "search"
+                and (self.trials.may_draw or self.trials.policy.paused)
+            ):
                 break
             self._advance()
         return None
@@ -182,11 +178,14 @@ class Plan:
     def _trained(self, job: Job, record: Record, report: Trained) -> None:
         self.ledger.apply(record, report)
         self.capacity.measure(record)
-        if record.kind == "trial" and report.epoch:
-            self._prune(record)
+        if record.kind == "trial":
+            self.trials.budget.count(record)
+            late = self.trials.budget.seconds_for_trials(max(self.slots, 1)) <= 0
+            if late and record.state == "running" and record.weights:
+                self.trials.stop(record)
         share = self.capacity.share(record)
         packs = 0 < share < job.gpus and self.manifest.spec.search.trials > 1
-        if record.finished:
+        if record.finished or record.state == "paused":
             self._close(record)
         elif packs or (share and not job.gpus):
             # Its memory is now known, or cards have come, so it goes on with another share.
@@ -226,10 +225,17 @@ class Plan:
                 self.ledger.reopen(record)
                 self.open[record.id] = record
         if names:
-            self._read_trials()
+            self.trials = Trials(self.search, self.ledger)
 
     def _hand_out(self, job: Job) -> Job:
         where = {"avoid": self.troubles.avoided, "on_cluster": self.capacity.may_grow}
+        record = self.ledger.records[job.record.id]
+        if self.search.spec.search.time:
+            needed = record.kind == "stage" or not any(
+                t.usable and t.weights for t in self.ledger.trials
+            )
+            deadline = self.trials.budget.deadline(record, max(self.slots, 1))
+            job = dataclasses.replace(job, deadline=deadline, must_score=needed)
         job = dataclasses.replace(job, created=self.manifest.created, **where)  # type: ignore[arg-type]
         self.active[job.key] = job
         return job
@@ -241,6 +247,10 @@ class Plan:
 
     def _ready(self) -> Job | None:
         run, records = self.ledger.folder.url, self.ledger.records
+        if self._to_score and self._is_overdue():
+            needed = {self.manifest.winner, *self.active}
+            self._scored |= self._to_score.keys() - needed
+            self._to_score = {k: v for k, v in self._to_score.items() if k in needed}
         for name, embedding in self._to_score.items():
             if name not in self.active and self.troubles.may_start(records[name]):
                 share = self.capacity.share(records[name])
@@ -248,19 +258,22 @@ class Plan:
                     records[name], run, {}, share, scoring=True, embedding=embedding
                 )
         for record in [r for r in self.open.values() if r.id not in self.active]:
-            needed = {name: records[stage] for name, stage in record.stages.items()}
-            broken = [s for s in needed.values() if s.finished and s.state != "complete"]
-            if broken:
+            staged = {name: records[stage] for name, stage in record.stages.items()}
+            broken = [s for s in staged.values() if s.finished and s.state != "complete"]
+            if broken and broken[0].reason != OUT_OF_TIME:
                 if broken[0].id in self._bad_input:
                     self._bad_input[record.id] = self._bad_input[broken[0].id]
                 self._fail(
                     record, f"its stage {broken[0].id} {broken[0].state}: {broken[0].reason}"
                 )
+            elif broken or self._has_no_time(record):
+                self.trials.stop(record)
+                self._close(record)
             elif self._is_ready(record):
                 record.state = "running"
                 self.ledger.save(record)
                 self._changed(record)
-                weights = {name: stage.weights or "" for name, stage in needed.items()}
+                weights = {name: stage.weights or "" for name, stage in staged.items()}
                 return self.search.job(record, run, weights, self.capacity.share(record))
         return None
 
@@ -272,34 +285,27 @@ class Plan:
         return None
 
     def _may_draw(self) -> bool:
-        manifest, states = self.manifest, self._states
-        hopeless = states["failed"] >= FAILURES and states.total() == states["failed"]
-        left = len(self.ledger.trials) < manifest.spec.search.trials
-        return manifest.phase == "search" and left and not manifest.ended and not hopeless
+        return self.manifest.phase == "search" and self.trials.may_draw
 
-    def _draw(self) -> bool:
-        manifest, trials = self.manifest, self.ledger.trials
-        if not self._may_draw() or sum(r.kind == "trial" for r in self.open.values()) >= self.slots:
+    def _add_work(self) -> bool:
+        training = sum(record.kind == "trial" for record in self.open.values())
+        if self.manifest.phase != "search" or training >= self.slots:
             return False
-        if trials and self.budget.for_trials(self.slots) <= 0:
-            manifest.ended = f"The time budget ended the search after {len(trials)} trials."
+        if records := self.trials.next_work(self.slots):
+            self._enter(records)
+            self.open[records[-1].id] = records[-1]
+        return bool(records)
+
+    def _has_no_time(self, record: Record) -> bool:
+        """Once there is a model, nothing more starts after its time."""
+        if not self.search.spec.search.time:
             return False
-        drawn = self._sampler.draw()
-        if drawn is None:
-            most = manifest.spec.search.trials
-            manifest.ended = f"The search space is used up, after {len(trials)} of {most} trials."
-            return False
-        params, trial = drawn
-        lost = [name for name in manifest.given_up if name not in self.ledger.records]
-        name = min(lost, default=trial_id(len(trials)))
-        settings = self.search.space.settings(params)
-        records = self.search.records(settings, id=name, kind="trial", params=params)
-        if name == trial_id(0) and params == self.search.space.defaults():
-            manifest.defaults = name
-            self.ledger.save_manifest()
-        self._sampler.begin(records[-1], trial)
-        self._enter(records)
-        return True
+        late = self.trials.budget.deadline(record, max(self.slots, 1)) <= self.ledger.now
+        return late and any(trial.usable and trial.weights for trial in self.ledger.trials)
+
+    def _is_overdue(self) -> bool:
+        """Then only the winner is still scored on the test set."""
+        return self.ledger.elapsed > 1.02 * (self.search.spec.search.time or math.inf)
 
     def _enter(self, records: list[Record]) -> None:
         for record in records:
@@ -312,32 +318,18 @@ class Plan:
             else:
                 self.open[record.id] = record
 
-    def _prune(self, trial: Record) -> None:
-        behind = self._sampler.falls_behind(trial, trial.epochs)
-        if trial.finished:
-            return
-        out_of_time = self.budget.for_trials(max(self.slots, 1)) <= 0
-        # The defaults always run to their end: they are what the others must beat.
-        if behind and self.search.spec.search.prune and trial.id != self.manifest.defaults:
-            reason = "it fell behind"
-        elif out_of_time and (self.budget.has_complete_trial or trial.weights):
-            reason = "the time budget ran out"
-        else:
-            return
-        if trial.best_epoch is None:
-            ending = Trained(trial.step, state="rejected", reason=trial.history[-1].breach)
-        else:
-            ending = Trained(trial.step, state="pruned", reason=reason)
-        self.ledger.apply(trial, ending)
-
     def _close(self, record: Record) -> None:
+        """It has ended or paused."""
         self.withdraw(record.id)
         self.troubles.forget(record)
         del self.open[record.id]
         if record.kind == "trial":
-            self._sampler.end(record)
-            self._states[record.state] += 1
-            self.budget.count(record)
+            self.trials.tell(record)
+            for trial in self.trials.stop_surplus():
+                self._changed(trial)
+        elif record.state == "complete" and record.reason == OUT_OF_TIME:
+            note = f"The time budget cut the stage {record.id} short, after {record.step} steps."
+            self.manifest.notes.append(note)
         elif record.key and record.state == "complete":
             stages.keep(record, self.ledger.folder)
 
@@ -355,16 +347,21 @@ class Plan:
     def _advance(self) -> None:
         manifest, trials = self.manifest, self.ledger.trials
         if manifest.phase == "search":
+            for trial in self.trials.stop_surplus(everything=True):
+                self._changed(trial)
             if not any(trial.usable for trial in trials):
                 if all(trial.id in self._bad_input for trial in trials):
                     raise InputError(self._bad_input[trials[0].id])
                 details = f"\nDetails are in {self.ledger.folder.url}/logs"
-                raise SearchError(why_none(trials) + details * bool(self._states["failed"]))
-            self._enter(phases.confirmation_runs(self.search, self.ledger))
+                raise SearchError(why_none(trials) + details * bool(self.trials.states["failed"]))
+            allowed = self.trials.budget.for_confirmation(max(self.slots, 1))
+            phases.choose_finalists(self.search, self.ledger, allowed)
             manifest.phase = "confirmation"
         elif manifest.phase == "confirmation":
-            phases.fix_winner(self.ledger)
-            manifest.phase = "test"
+            self._enter(phases.confirmation_runs(self.search, self.ledger, max(self.slots, 1)))
+            if not self.open:
+                phases.fix_winner(self.ledger)
+                manifest.phase = "test"
         else:
             wanted = phases.to_score(self.ledger)
             self._to_score = {name: wanted[name] for name in wanted if name not in self._scored}

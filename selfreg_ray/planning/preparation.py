@@ -50,6 +50,8 @@ class PreparedSearch:
     space: Space
     # The paper's values, or as near to them as the space allows.
     first: Params
+    # The user's own configurations, which follow it.
+    own_first: list[Params]
     objectives: list[Objective]
     data: dict[str, Images]
     fingerprints: dict[str, Fingerprint]
@@ -226,6 +228,10 @@ def _prepare(spec: Spec) -> PreparedSearch:
     first = space.defaults()
     if space.problem(first):
         first = space.unseen(set(), random.Random(0)) or {}
+    try:
+        own_first = [space.completed(given) for given in spec.search.first]
+    except InputError as error:
+        raise InputError(f"search.first: {error}") from None
     roles = _roles(method, space.settings(first))
     for role in spec.data.sources.keys() - roles.keys():
         raise InputError(f"data.{role}: {spec.method} does not read it; remove it")
@@ -255,6 +261,7 @@ def _prepare(spec: Spec) -> PreparedSearch:
         code=_own_versions(spec.method, spec.params),
         space=space,
         first=first,
+        own_first=own_first,
         objectives=objectives,
         data=data,
         fingerprints=fingerprints,

@@ -18,13 +18,15 @@ from selfreg_ray.store.records import Manifest
 
 # What a resumed run may change: none of it alters a trial's result.
 _ADJUSTABLE = re.compile(
-    r"search\.(time|parallel|checkpoint_every|keep|patience|stall)|resources\..*"
+    r"search\.(time|budget|parallel|checkpoint_every|keep|patience|stall)|resources\..*"
     r"|data\.(source|target|styles|contents|validation|test)(\.(path|images|masks|captions))?"
 )
 
 
-def is_done(ledger: Ledger, trials: int | None) -> bool:
+def is_done(ledger: Ledger, trials: int | None, overrides: Mapping[str, Any]) -> bool:
     manifest = ledger.manifest
+    if overrides.keys() & {"search.time", "search.budget"}:
+        return False
     unscored = any(note.startswith(SCORING_FAILED) for note in manifest.notes)
     return manifest.state == "finished" and trials in (None, len(ledger.trials)) and not unscored
 
@@ -41,7 +43,7 @@ def resumed_spec(
         if not _ADJUSTABLE.fullmatch(key):
             raise InputError(
                 f"--set {key}: a resumed run may change only resources, the places of its data, "
-                "and search.time, parallel, keep, checkpoint_every, patience and stall"
+                "and search.time, budget, parallel, keep, checkpoint_every, patience and stall"
             )
     # A later release may have another default objective.
     changed = {"search.objective": [objective.name for objective in manifest.objectives]}
@@ -58,7 +60,12 @@ def resumed_spec(
     if trials is not None:
         if trials < len(ledger.trials):
             raise InputError(f"--trials counts all trials, and {len(ledger.trials)} have begun")
-        overrides = {"search.time": None, "search.trials": trials, **overrides}
+        overrides = {
+            "search.time": None,
+            "search.budget": None,
+            "search.trials": trials,
+            **overrides,
+        }
     return load_spec(moved, {**changed, "params": params, **overrides})
 
 
@@ -108,13 +115,13 @@ def reopen(ledger: Ledger, search: PreparedSearch) -> None:
         if manifest.state == "failed" and record.state == "failed":
             ledger.reopen(record)
     before, now = manifest.spec.search, spec.search
-    more = (now.trials, now.time) != (before.trials, before.time) and now.trials > len(
-        ledger.trials
-    )
+    changed = (now.trials, now.time, now.budget) != (before.trials, before.time, before.budget)
+    more = changed and now.trials > len(ledger.trials)
     if more or set(manifest.given_up) - ledger.records.keys():
         if manifest.phase != "search":
             manifest.round += 1
         manifest.phase, manifest.ended = "search", None
+        manifest.finalists, manifest.seeds = [], 0
         manifest.winner = manifest.confirmation = manifest.test = manifest.audit = None
     manifest.notes = [note for note in manifest.notes if not note.startswith(SCORING_FAILED)]
     for name in [

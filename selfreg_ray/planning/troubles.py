@@ -89,7 +89,9 @@ class Troubles:
             return []
         node.streak.append((record.id, now))
         others = [other for other in self._nodes.values() if other is not node]
-        if len(node.streak) < STREAK or not others:
+        # An error inside CUDA, on a node that has yet to train at all, is suspicious by itself.
+        telling = 1 if failed.fatal and node.worked == -math.inf else STREAK
+        if len(node.streak) < telling or not others:
             return []
         # An outage stops every node, so another must have worked since this one's failures began.
         since = node.streak[-2][1] if failed.cause == "surroundings" else -math.inf

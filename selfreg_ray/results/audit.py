@@ -13,12 +13,14 @@ def audit(manifest: Manifest, trials: Iterable[Record]) -> Audit | None:
     if len(scored) < 2 or manifest.winner not in scored:
         return None
     tests = {name: metric.gain(trial.test or {}) for name, trial in scored.items()}
-    gains = [trial.gain for trial in scored.values()]
+    # A trial that stopped early is behind in both scores, which would pass for a correlation.
+    complete = [trial for trial in scored.values() if trial.state == "complete"]
+    gains, tested = [trial.gain for trial in complete], [tests[trial.id] for trial in complete]
     correlation = None
-    if len(scored) > 2 and len(set(gains)) > 1 and len(set(tests.values())) > 1:
+    if len(complete) > 2 and len(set(gains)) > 1 and len(set(tested)) > 1:
         from scipy.stats import spearmanr
 
-        correlation = float(spearmanr(gains, list(tests.values())).statistic)
+        correlation = float(spearmanr(gains, tested).statistic)
     oracle = max(tests, key=tests.__getitem__)
     cost = tests[oracle] - tests[manifest.winner]
     return Audit(trials=len(scored), rank_correlation=correlation, oracle=oracle, cost=cost)
@@ -37,5 +39,8 @@ def sentence(manifest: Manifest) -> str | None:
             f"cost {found.cost:.4f} in {metric.name}."
         )
     if found.rank_correlation is not None:
-        text += f" The objective's rank correlation with it is {found.rank_correlation:.2f}."
+        text += (
+            " Among the complete trials, the objective's rank correlation with it is "
+            f"{found.rank_correlation:.2f}."
+        )
     return text

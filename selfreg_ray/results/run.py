@@ -91,9 +91,9 @@ class StoredRun:
 
     @property
     def study(self) -> "optuna.Study":
-        from selfreg_ray.results.study import Study
+        from selfreg_ray.results.study import study_of
 
-        return Study(self.manifest, self.trials).optuna
+        return study_of(self.manifest, self.trials)
 
     def rows(self) -> list[dict[str, Any]]:
         """One flat row for each trial."""

@@ -30,6 +30,10 @@ def score(value: float | None) -> str:
     return f"{value:.4f}" if 0.01 <= abs(value) < 100 else f"{value:.4g}"
 
 
+def progress(record: Record) -> str:
+    return f"{round(record.position, 2):g}/{record.planned_epochs}"
+
+
 def counts(trials: Iterable[Record]) -> str:
     found = Counter(trial.state for trial in trials)
     return ", ".join(f"{count} {state}" for state, count in sorted(found.items())) or "no trials"
@@ -43,7 +47,10 @@ def leaderboard(manifest: Manifest, trials: list[Record], most: int | None = Non
     shown = [
         trial
         for place, trial in enumerate(order)
-        if most is None or place < most or trial.id in marked or not trial.finished
+        if most is None
+        or place < most
+        or trial.id in marked
+        or trial.state in ("pending", "running")
     ]
     test = manifest.test_metric
     rows = [
@@ -51,7 +58,7 @@ def leaderboard(manifest: Manifest, trials: list[Record], most: int | None = Non
             trial.id + " *" * (trial.id in marked),
             trial.state,
             *(score(trial.metrics.get(objective.name)) for objective in manifest.objectives),
-            f"{trial.epochs}/{trial.planned_epochs}",
+            progress(trial),
             *(cell(trial.params[name]) if name in trial.params else "" for name in manifest.space),
             *([score((trial.test or {}).get(test.name))] if test else []),
         ]

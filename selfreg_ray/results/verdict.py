@@ -4,17 +4,20 @@ Intervals are Tukey's for a design blocked by seed. They hold for all pairs at o
 not matter that the winner is the one that happened to score highest.
 """
 
+import functools
 import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from selfreg_ray.store.records import Comparison, Contender, Manifest, Objective, Record
+from selfreg_ray.store.records import OUT_OF_TIME, Comparison, Contender, Manifest, Record
 
-CONFIDENCE = 0.95
+# The chance of calling equal configurations different, over all the looks at their seeds, and
+# the part of it that the looks before the last seed share.
+ERROR, EARLY_ERROR = 0.05, 0.01
 
 
-def margin(scores: Sequence[Sequence[float]]) -> float | None:
+def margin(scores: Sequence[Sequence[float]], error: float = ERROR) -> float | None:
     """Half the width of the interval around any difference of means. Rows are configurations."""
     rows, seeds = len(scores), len(scores[0])
     if rows < 2 or seeds < 2:
@@ -28,27 +31,48 @@ def margin(scores: Sequence[Sequence[float]]) -> float | None:
         for j, score in enumerate(row)
     )
     freedom = (rows - 1) * (seeds - 1)
-    return _critical_range(rows, freedom) * math.sqrt(squares / freedom / seeds)
+    return _critical_range(rows, freedom, error) * math.sqrt(squares / freedom / seeds)
 
 
-def _critical_range(rows: int, freedom: int) -> float:
+@functools.cache
+def _critical_range(rows: int, freedom: int, error: float) -> float:
     from scipy.stats import studentized_range
 
-    return float(studentized_range.ppf(CONFIDENCE, rows, freedom))
+    return float(studentized_range.ppf(1 - error, rows, freedom))
 
 
 def repeats(manifest: Manifest, records: Iterable[Record]) -> dict[str, list[Record]]:
-    """The current confirmation runs, by the trial or baseline that they repeat."""
+    """The current confirmation runs, by the trial or baseline that they repeat.
+
+    A seed is left out unless every run on it had its time.
+    """
+    current = [record for record in records if record.group and record.round == manifest.round]
+    late = {record.seed for record in current if record.reason == OUT_OF_TIME}
     groups: dict[str, list[Record]] = {}
-    for record in records:
-        if record.group and record.round == manifest.round:
+    for record in current:
+        if record.group and record.seed not in late:
             groups.setdefault(record.group, []).append(record)
     return groups
 
 
-def compare(groups: dict[str, list[Record]], objective: Objective, test: bool) -> Comparison:
+def error_at(seeds: int, most: int) -> float:
+    """Confirmation may stop after any seed from the second, so each stop has its own share."""
+    if most <= 2:
+        return ERROR
+    return ERROR - EARLY_ERROR if seeds >= most else EARLY_ERROR / (most - 2)
+
+
+def is_clear(manifest: Manifest, groups: dict[str, list[Record]]) -> bool:
+    """Whether the best finalist measurably differs from every other contender."""
+    comparison = compare(manifest, groups, test=False)
+    found = differences(comparison, choose(comparison) or "")
+    return all(difference.verdict.startswith("the winner is") for difference in found)
+
+
+def compare(manifest: Manifest, groups: dict[str, list[Record]], test: bool) -> Comparison:
     """The groups' scores on the objective or, with `test`, on the test set."""
-    contenders = []
+    objective, contenders = (manifest.test_metric if test else manifest.objectives[0]), []
+    assert objective
     for name, runs in groups.items():
         found = [(run.test if test else run.metrics) if run.usable else None for run in runs]
         faults = [f"{run.state}: {run.reason}" for run in runs if not run.usable]
@@ -62,7 +86,10 @@ def compare(groups: dict[str, list[Record]], objective: Objective, test: bool) -
         )
     whole = [[s for s in c.scores if s is not None] for c in contenders if c.mean is not None]
     return Comparison(
-        metric=objective, contenders=contenders, margin=margin(whole) if whole else None
+        metric=objective,
+        contenders=contenders,
+        shares_stages=any(runs[0].stages for runs in groups.values()),
+        margin=margin(whole, error_at(len(whole[0]), manifest.seeds)) if whole else None,
     )
 
 
@@ -135,4 +162,6 @@ def sentences(manifest: Manifest) -> list[str]:
         if names := [label(d.other, manifest) for d in found if d.verdict == verdict]:
             listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
             lines.append(wording.format(listed))
+    if comparison.shares_stages and seeds > 1:
+        lines.append("Shared stages were trained once, so their own luck is not in the intervals.")
     return lines

@@ -59,7 +59,7 @@ def _send(
     load_method(loaded.method)
     names = [loaded.method, *own_backbones(loaded.params)]
     portable, files = _portable(names)
-    text = loaded.model_dump_json(exclude_defaults=True)
+    text = loaded.model_dump_json()
     for name, moved in portable.items():
         text = text.replace(canonical(name), canonical(f"../{moved}"))
     files[file := f"specs/{run_name(spec, loaded)}.yaml"] = text

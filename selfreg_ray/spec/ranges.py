@@ -74,6 +74,19 @@ class Range(Strict):
             return float(value)
         return self.at(min(round((value - self.low) / (self.step or 1)), int(self.size) - 1))
 
+    def at_share(self, share: float) -> float:
+        """The value that lies that far from `low` to `high`, on the range's own scale."""
+        if self.log:
+            return self.nearest(self.low * (self.high / self.low) ** share)
+        return self.nearest(self.low + share * (self.high - self.low))
+
+    def share_of(self, value: float) -> float:
+        if self.low == self.high:
+            return 0.5
+        if self.log:
+            return math.log(value / self.low) / math.log(self.high / self.low)
+        return (value - self.low) / (self.high - self.low)
+
     def sample(self, rng: random.Random) -> float:
         if self.log:
             return self.nearest(math.exp(rng.uniform(math.log(self.low), math.log(self.high))))

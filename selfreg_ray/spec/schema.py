@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 from selfreg_ray.spec.ranges import Strict
 from selfreg_ray.spec.settings import hint, setting
 
+MOST_TRIALS = 100_000
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -132,15 +133,33 @@ class Data(Section):
 
 
 class Search(Section):
-    trials: int = setting(20, "Configurations to try.", ge=1, le=100_000)
-    time: Duration | None = setting(None, "Time budget, confirmation included: 90s, 30m, 12h, 2d.")
+    trials: int = setting(
+        20,
+        "Configurations to try. With budget or time, the default is no limit.",
+        ge=1,
+        le=MOST_TRIALS,
+    )
+    budget: float | None = setting(None, "Full trainings to spend, confirmation included.", ge=1)
+    time: Duration | None = setting(None, "Time for the whole search: 90s, 30m, 12h, 2d.")
+    first: list[dict[str, Any]] = setting([], "Configurations of your own, which are tried first.")
     seed: int = setting(0, "Seeds the sampler, the hold-out and the trials.", ge=0, lt=2**32)
     objective: Names = setting([], "Metric or metrics to optimise. Default: the method's own.")
-    sampler: Literal["tpe", "random"] = setting("tpe", "How configurations are drawn.")
-    prune: bool = setting(True, "Stop trials that fall behind (ASHA).")
+    sampler: Literal["auto", "tpe", "random", "grid"] = setting(
+        "auto",
+        "How configurations are drawn. auto is a Gaussian process, or TPE for several objectives.",
+    )
+    prune: bool = setting(True, "Pause trials early, and go on only with the promising ones.")
+    paused: int = setting(30, "Most trials that wait with a checkpoint.", ge=1)
     parallel: PositiveInt | None = setting(None, "Trials at once. Default: as many as fit.")
-    confirm: int = setting(3, "Finalists to train again on fresh seeds; 0 for none.", ge=0)
-    confirm_seeds: int = setting(3, "Fresh seeds for each finalist.", ge=1)
+    confirm: int = setting(3, "Most finalists to train again on fresh seeds.", ge=0)
+    confirm_seeds: int = setting(3, "Most fresh seeds for each finalist.", ge=1)
+    confirm_share: float = setting(
+        1 / 3,
+        "Most of the search that confirmation takes. If you set confirm_seeds, and neither budget "
+        "nor time, the default is no limit.",
+        ge=0,
+        le=1,
+    )
     keep: int = setting(5, "Best trials whose weights are kept.", ge=1)
     audit: int = setting(20, "With data.test, further trials kept until they are scored.", ge=0)
     checkpoint_every: Duration = setting(300, "Longest time between checkpoints within an epoch.")
@@ -148,6 +167,15 @@ class Search(Section):
     stall: Duration = setting(
         120, "Time without progress that ends an idle training. A busy one gets 30 times that."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if given.get("budget") or given.get("time"):
+            return {"trials": MOST_TRIALS} | given
+        return {"confirm_share": 1} | given if "confirm_seeds" in given else given
 
 
 class Resources(Section):

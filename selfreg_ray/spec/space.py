@@ -17,6 +17,7 @@ Params = dict[str, Any]
 
 _GRID_LIMIT = 20_000
 _RANDOM_TRIES = 5_000
+_GRID_POINTS = 10
 
 
 def dimension_of(value: Any) -> Dimension | None:
@@ -92,12 +93,48 @@ class Space:
         """A valid configuration whose `canonical` form is not in `seen`, if one is left."""
         candidates: Iterator[Params]
         if math.prod(dimension.size for dimension in self.searched.values()) <= _GRID_LIMIT:
-            grid = list(self._grid({}, list(self.searched)))
+            grid = list(self._grid({}, list(self.searched.items())))
             candidates = iter(rng.sample(grid, len(grid)))
         else:
             candidates = (self.draw(lambda _, d: d.sample(rng)) for _ in range(_RANDOM_TRIES))
         fresh = (params for params in candidates if canonical(params) not in seen)
         return next((params for params in fresh if not self.problem(params)), None)
+
+    def grid(self, size: int) -> Iterator[Params]:
+        """Evenly spaced values of each range, as many as keep the grid within `size`."""
+
+        def spaced(count: int) -> dict[str, Dimension]:
+            return {
+                name: Choices(
+                    choices=[*dict.fromkeys(d.at_share(n / (count - 1)) for n in range(count))]
+                )
+                if isinstance(d, Range) and d.size > count
+                else d
+                for name, d in self.searched.items()
+            }
+
+        fitting = (
+            n
+            for n in range(_GRID_POINTS, 2, -1)
+            if math.prod(d.size for d in spaced(n).values()) <= size
+        )
+        return self._grid({}, list(spaced(next(fitting, 2)).items()))
+
+    def completed(self, given: Params) -> Params:
+        """A user's own configuration, with the defaults for what it leaves out."""
+        for name, value in given.items():
+            if name not in self.searched:
+                raise InputError(f"{name} is not searched; {hint(name, self.searched)}")
+            nearest = self.searched[name].nearest(value)
+            if nearest != value:
+                raise InputError(
+                    f"{name} cannot be {value!r} in this space; the nearest is {nearest!r}"
+                )
+        values = self._base | self.defaults() | given
+        params = self.draw(lambda name, dimension: dimension.nearest(values[name]))
+        if problem := self.problem(params):
+            raise InputError(problem)
+        return params
 
     def describe(self) -> dict[str, dict[str, Any]]:
         """The searched parameters as a spec would give them, with every condition spelt out."""
@@ -107,15 +144,16 @@ class Space:
             described[name] = dimension.model_copy(update={"when": when}).model_dump()
         return described
 
-    def _grid(self, params: Params, names: list[str]) -> Iterator[Params]:
-        if not names:
+    def _grid(self, params: Params, left: list[tuple[str, Dimension]]) -> Iterator[Params]:
+        if not left:
             yield params
-        elif holds(self._conditions[names[0]], self._base | params):
-            dimension = self.searched[names[0]]
+            return
+        (name, dimension), *rest = left
+        if holds(self._conditions[name], self._base | params):
             for index in range(int(dimension.size)):
-                yield from self._grid(params | {names[0]: dimension.at(index)}, names[1:])
+                yield from self._grid(params | {name: dimension.at(index)}, rest)
         else:
-            yield from self._grid(params, names[1:])
+            yield from self._grid(params, rest)
 
     def _add(self, name: str, value: Any) -> None:
         if name not in self._fields:

@@ -12,7 +12,10 @@ FORMAT_VERSION = 2
 
 # None stands for NaN and infinity, which JSON cannot hold.
 Metrics = dict[str, float | None]
-State = Literal["pending", "running", "complete", "pruned", "diverged", "rejected", "failed"]
+OUT_OF_TIME = "the time budget ran out"
+State = Literal[
+    "pending", "running", "paused", "complete", "pruned", "diverged", "rejected", "failed"
+]
 
 
 def finite(metrics: dict[str, Any]) -> Metrics:
@@ -48,6 +51,15 @@ class Epoch(BaseModel):
     time: float
 
 
+class Look(BaseModel):
+    """Scores from within an epoch. They decide whether a trial goes on, and keep no weights."""
+
+    # In epochs.
+    position: float
+    metrics: Metrics
+    breach: str | None = None
+
+
 class Record(BaseModel):
     """One training. Its checkpoints count only once they are named here."""
 
@@ -70,6 +82,9 @@ class Record(BaseModel):
     state: State = "pending"
     reason: str | None = None
     history: list[Epoch] = []
+    looks: list[Look] = []
+    # The position, in epochs, at which it is next to pause. None is its end.
+    until: float | None = None
     best_epoch: int | None = None
     # The model at `best_epoch`, and everything needed to go on from `step`.
     weights: str | None = None
@@ -84,15 +99,20 @@ class Record(BaseModel):
 
     @property
     def finished(self) -> bool:
-        return self.state not in ("pending", "running")
+        return self.state not in ("pending", "running", "paused")
 
     @property
     def usable(self) -> bool:
-        return self.best_epoch is not None and self.state in ("running", "complete", "pruned")
+        return self.best_epoch is not None and self.state not in ("diverged", "rejected", "failed")
 
     @property
     def epochs(self) -> int:
         return len(self.history)
+
+    @property
+    def position(self) -> float:
+        """How many epochs it has been scored after."""
+        return max(self.epochs, self.looks[-1].position if self.looks else 0)
 
     @property
     def planned_epochs(self) -> int:
@@ -136,6 +156,8 @@ class Contender(BaseModel):
 class Comparison(BaseModel):
     metric: Objective
     contenders: list[Contender]
+    # Whether all seeds of a contender started from one trained stage.
+    shares_stages: bool = False
     # Half the width of the 95% interval around each difference. One seed gives none.
     margin: float | None
 
@@ -149,10 +171,18 @@ class Audit(BaseModel):
 
 
 class Hint(BaseModel):
-    """A trial of the search that this one started from. Scores on other data are left out."""
+    """One of the best trials of a search that this one started from."""
 
     params: dict[str, Any]
-    metrics: Metrics | None
+
+
+class Observation(BaseModel):
+    """How a trial of an earlier search ranked there, at some point of its training."""
+
+    params: dict[str, Any]
+    # From 0 at the first rung to 1 at the end, and from 0 for the worst score to 1 for the best.
+    time: float
+    rank: float
 
 
 class Manifest(BaseModel):
@@ -166,6 +196,7 @@ class Manifest(BaseModel):
     data: dict[str, Fingerprint]
     versions: dict[str, str]
     hints: list[Hint] = []
+    prior: list[Observation] = []
     state: Literal["running", "finished", "failed"] = "running"
     phase: Literal["search", "confirmation", "test"] = "search"
     error: str | None = None
@@ -183,6 +214,9 @@ class Manifest(BaseModel):
     class_folders: dict[str, str] = {}
     # Counts extensions, so that each is confirmed on seeds that have chosen nothing yet.
     round: int = 0
+    # What this round confirms: trials' ids, and the most seeds that each gets.
+    finalists: list[str] = []
+    seeds: int = 0
     winner: str | None = None
     confirmation: Comparison | None = None
     test: Comparison | None = None

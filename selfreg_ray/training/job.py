@@ -1,5 +1,6 @@
 """What a worker is asked to do. Importing this loads no torch."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,9 @@ class Job:
     patience: float
     # When the run was created, which tells it from an earlier one at the same place.
     created: float = 0
+    # The time, by the clock, at which it must stop. With `must_score` it leaves a model even then.
+    deadline: float = math.inf
+    must_score: bool = False
     # Score the record's kept model on the test set, instead of training.
     scoring: bool = False
     # While scoring, also store features of the source and test images for plots.

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from selfreg_ray.data.png import grid, to_png
 from selfreg_ray.errors import InputError
-from selfreg_ray.methods import Method, Step
+from selfreg_ray.methods import Evaluation, Method, Step
 from selfreg_ray.methods.workers import Workers
 from selfreg_ray.notices import pulse
 from selfreg_ray.seeds import derive_seed
-from selfreg_ray.store.records import Epoch, dominates, finite
+from selfreg_ray.store.records import OUT_OF_TIME, Epoch, Look, dominates, finite
 from selfreg_ray.training.checkpoint import dump_model, dump_state, optimizers
 from selfreg_ray.training.job import Job
 from selfreg_ray.training.reports import Trained
@@ -21,6 +21,8 @@ from selfreg_ray.training.setup import autocast, build, peak_gpu_memory, resume
 
 # Reading a loss waits for the card, and workers must agree to stop, so both happen this seldom.
 CHECK_EVERY = 16
+# Fewer steps than this say too little to be scored on.
+LEAST_LOOK_STEPS = 8
 NOT_FINITE = "the score is not finite"
 
 
@@ -39,12 +41,24 @@ class Loop:
             1, self.method.epoch_size // settings.batch_size
         )
         self.total_steps: int = settings.epochs * self.epoch_steps
+        self._pause_step = self._step_of(job.record.until)
+        self._has_weights = bool(job.record.weights)
         recorded = workers.device.type == "cuda" and workers.count == 1
         self.replays: dict[Any, Any] | None = {} if recorded else None
         self._saved = list(optimizers(self.method).values())
         self._names: list[str] = []
         self._unread: list[Tensor] = []
         self._sums: list[Tensor] = []
+
+    def _step_of(self, position: float | None) -> int | None:
+        """Within the first epoch, a pause that would save little is moved to that epoch's end."""
+        if position is None:
+            return None
+        step = round(position * self.epoch_steps)
+        if position < 1:
+            step = max(step, LEAST_LOOK_STEPS, self._first + 1)
+            step = step if step < 0.75 * self.epoch_steps else self.epoch_steps
+        return step
 
     def __iter__(self) -> Iterator[Trained]:
         alone_on_cpu = self._workers.count == 1 and self._workers.device.type == "cpu"
@@ -53,20 +67,49 @@ class Loop:
             self.step(index)
             done = index + 1
             ends_epoch = done % self.epoch_steps == 0
-            if not ends_epoch and done % check_every:
+            if not ends_epoch and done % check_every and done != self._pause_step:
                 continue
             if fault := self._read_losses(done):
                 yield self._finish(Trained(done, state="diverged", reason=fault))
                 return
-            if any(self._workers.gather_objects(self._stop())):
+            votes = self._workers.gather_objects((self._stop(), time.time() >= self._job.deadline))
+            stopped, late = map(any, zip(*votes, strict=True))
+            if stopped:
                 return
-            if ends_epoch:
-                report = self.end_epoch(done)
-                yield report
-                if report.state:
-                    return
+            if ends_epoch or (late and self._must_score):
+                report = self.end_epoch(done, late)
+            elif late:
+                report = self._finish(Trained(done, state="pruned", reason=OUT_OF_TIME))
+            elif done == self._pause_step:
+                report = self._look(done)
             elif time.monotonic() - self._reported >= self._job.checkpoint_every:
-                yield self._finish(Trained(done))
+                report = self._finish(Trained(done))
+            else:
+                continue
+            yield report
+            if report.state:
+                return
+
+    @property
+    def _must_score(self) -> bool:
+        return self._job.must_score and not self._has_weights
+
+    def _look(self, done: int) -> Trained:
+        """The checkpoint is made first, so that nothing `evaluate` changes reaches the training."""
+        assert self._record.until is not None
+        report = self._finish(Trained(done, state="paused"))
+        evaluation = self._evaluate(0)
+        metrics = finite(evaluation.metrics)
+        report.look = Look(position=self._record.until, metrics=metrics, breach=evaluation.breach)
+        report.seconds += time.monotonic() - self._reported
+        return report
+
+    @torch.no_grad()
+    def _evaluate(self, epoch: int) -> Evaluation:
+        # Each worker has BatchNorm statistics of its own shares; all must score one model.
+        averaged = [b for name, b in self.method.named_buffers() if ".running_" in name]
+        self._workers.average_(averaged)
+        return self.method.eval().evaluate(epoch)
 
     def step(self, index: int) -> None:
         method, workers, seed = self.method, self._workers, self._record.seed
@@ -94,14 +137,12 @@ class Loop:
         if losses:
             self._unread.append(torch.stack([v.detach().float() for v in losses.values()]))
 
-    def end_epoch(self, done: int) -> Trained:
+    def end_epoch(self, done: int, late: bool = False) -> Trained:
+        """If it is `late`, this is the last epoch, and may be a part of one."""
         method, objectives = self.method, self._record.objectives
-        number, last = done // self.epoch_steps - 1, done == self.total_steps
-        # Each worker has BatchNorm statistics of its own shares; all must score one model.
-        averaged = [b for name, b in method.named_buffers() if ".running_" in name]
-        self._workers.average_(averaged)
+        number, last = (done - 1) // self.epoch_steps, done == self.total_steps or late
+        evaluation = self._evaluate(number)
         with torch.no_grad():
-            evaluation = method.eval().evaluate(number)
             report = Trained(done)
             if last or evaluation.collapsed or (number + 1).bit_count() == 1:
                 report.pictures = {
@@ -128,18 +169,25 @@ class Loop:
         beaten = not method.keeps_last and dominates(self._best, metrics, objectives)
         if not breach and not beaten:
             self._best, report.epoch.is_best = metrics, True
+            self._has_weights = last or not method.keeps_last
             if self._workers.rank == 0 and (last or not method.keeps_last):
                 report.weights = f"checkpoints/{self._record.id}/epoch-{number}.safetensors"
                 report.files[report.weights] = dump_model(method.export())
         if evaluation.collapsed or (last and not self._best):
             report.state = "diverged" if breach == NOT_FINITE else "rejected"
             report.reason = breach
-        elif last:
+        elif done == self.total_steps:
             report.state = "complete"
+        elif late:
+            # A stage that was cut short is still used.
+            report.state = "complete" if self._record.kind == "stage" else "pruned"
+            report.reason = OUT_OF_TIME
+        elif done == self._pause_step:
+            report.state = "paused"
         return self._finish(report)
 
     def _finish(self, report: Trained) -> Trained:
-        if not report.state and self._workers.rank == 0:
+        if report.state in (None, "paused") and self._workers.rank == 0:
             report.checkpoint = f"checkpoints/{self._record.id}/step-{report.step}.safetensors"
             report.files[report.checkpoint] = dump_state(self.method)
         report.gpu_memory = peak_gpu_memory(self._workers.device)

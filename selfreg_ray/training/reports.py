@@ -7,7 +7,7 @@ from typing import Literal
 
 from selfreg_ray.errors import Damaged, Denied, InputError, Outage, SickNode
 from selfreg_ray.notices import Notice
-from selfreg_ray.store.records import Epoch, Metrics, Objective, Record, State
+from selfreg_ray.store.records import Epoch, Look, Metrics, Objective, Record, State
 
 _SICK_CARD = ("uncorrectable ECC", "busy or unavailable", "No CUDA GPUs", "driver version")
 
@@ -29,6 +29,7 @@ class Trained:
     step: int = 0
     seconds: float = 0
     epoch: Epoch | None = None
+    look: Look | None = None
     # Paths in the run's folder. The report is passed on only once `files` are stored.
     weights: str | None = None
     checkpoint: str | None = None
@@ -47,6 +48,8 @@ class Trained:
         record.gpu_memory = max(record.gpu_memory, self.gpu_memory)
         if self.epoch:
             record.history.append(self.epoch)
+        if self.look:
+            record.looks.append(self.look)
         if self.epoch and self.epoch.is_best:
             record.best_epoch, record.weights = record.epochs - 1, self.weights
         record.step, record.checkpoint = self.step, self.checkpoint

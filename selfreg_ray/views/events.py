@@ -130,7 +130,11 @@ def _curves(manifest: Manifest, record: Record) -> Iterator[Event]:
         when = epoch.time
         yield Event(wall_time=when, step=number, summary=Summary(value=values))
     if is_trial and record.finished:
-        status = api_pb2.STATUS_SUCCESS if record.usable else api_pb2.STATUS_FAILURE
+        status = (
+            api_pb2.STATUS_SUCCESS
+            if record.state in ("complete", "pruned")
+            else api_pb2.STATUS_FAILURE
+        )
         end = plugin_data_pb2.SessionEndInfo(status=status, end_time_secs=when)
         yield _hparams(when, metadata.SESSION_END_INFO_TAG, session_end_info=end)
 

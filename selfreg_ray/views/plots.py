@@ -12,7 +12,8 @@ from plotly import graph_objects as go
 
 from selfreg_ray.results.ranking import ranked
 from selfreg_ray.results.run import StoredRun
-from selfreg_ray.results.study import Study
+from selfreg_ray.results.study import study_of
+from selfreg_ray.store.records import Record
 from selfreg_ray.views.projector import read_embeddings
 
 MOST_CURVES = 40
@@ -40,14 +41,26 @@ def _literal(value: Any) -> Any:
     return html.escape(value, quote=False) if isinstance(value, str) else value
 
 
-def _study(run: StoredRun) -> optuna.Study:
-    """Optuna plots complete trials only, so here a stopped one counts, with its best score."""
+def _study(run: StoredRun, epochs: int | None = None) -> optuna.Study:
+    """Optuna plots complete trials only, so here a stopped one counts, with its best score.
+
+    With `epochs`, each trial has its best score after so many, and shorter ones are left out.
+    """
     manifest = run.manifest.model_copy(update={"space": _literal(run.manifest.space)})
     trials = []
     for trial in run.trials:
-        state = "complete" if trial.usable else trial.state
-        trials.append(trial.model_copy(update={"params": _literal(trial.params), "state": state}))
-    return Study(manifest, trials).optuna
+        bests = [epoch.number for epoch in trial.history[:epochs] if epoch.is_best]
+        counts = trial.usable and bests and trial.epochs >= (epochs or 0)
+        changes = {"state": "complete", "best_epoch": bests[-1]} if counts else {"state": "pruned"}
+        trials.append(trial.model_copy(update={"params": _literal(trial.params), **changes}))
+    return study_of(manifest, trials)
+
+
+def _common_epochs(usable: list[Record]) -> int | None:
+    """The most epochs that two thirds of the trials have had, or None if all are complete."""
+    if all(trial.state == "complete" for trial in usable):
+        return None
+    return sorted(trial.epochs for trial in usable)[len(usable) // 3]
 
 
 def _search_figures(run: StoredRun) -> Iterator[tuple[str, go.Figure]]:
@@ -63,6 +76,10 @@ def _search_figures(run: StoredRun) -> Iterator[tuple[str, go.Figure]]:
             ),
         )
     yield "Progress", visualization.plot_optimization_history(study, **first)
+    # Settings are compared at one length of training, or they would stand in for that length.
+    epochs = _common_epochs(usable)
+    study, after = _study(run, epochs), f", at epoch {epochs}" * bool(epochs)
+    usable = [run.records[t.user_attrs["id"]] for t in study.trials if t.state.name == "COMPLETE"]
     varied = [n for n in run.manifest.space if len({str(t.params.get(n)) for t in usable}) > 1]
     always = [name for name in varied if all(name in trial.params for trial in usable)]
     if len(always) > 1 and len({trial.score for trial in usable}) > 2:
@@ -70,13 +87,16 @@ def _search_figures(run: StoredRun) -> Iterator[tuple[str, go.Figure]]:
         sign = -1 if run.manifest.objectives[0].mode == "max" else 1
         towards_best: dict[str, Any] = first | {"target": lambda trial: sign * trial.values[0]}
         yield (
-            "Parameter importance",
+            f"Parameter importance{after}",
             visualization.plot_param_importances(study, params=always, **towards_best),
         )
     if varied:
-        yield "Slices", visualization.plot_slice(study, params=varied, **first)
+        yield f"Slices{after}", visualization.plot_slice(study, params=varied, **first)
     if always:
-        yield "Parallel coordinates", visualization.plot_parallel_coordinate(study, always, **first)
+        yield (
+            f"Parallel coordinates{after}",
+            visualization.plot_parallel_coordinate(study, always, **first),
+        )
 
 
 def _curves(run: StoredRun) -> go.Figure:

@@ -91,9 +91,9 @@ def _compute(run: StoredRun) -> tables.Table:
     for kind, name in (names | {"baseline": "Baseline"}).items():
         if found := [record for record in run.records.values() if record.kind == kind]:
             rows.append(row(name, len(found), sum(record.seconds for record in found)))
-    stopped = [trial for trial in run.trials if trial.finished and trial.epochs]
+    stopped = [trial for trial in run.trials if trial.finished and trial.position]
     stopped = [trial for trial in stopped if trial.epochs < trial.planned_epochs]
-    unrun = sum(t.seconds * (t.planned_epochs / t.epochs - 1) for t in stopped)
+    unrun = sum(t.seconds * (t.planned_epochs / t.position - 1) for t in stopped)
     rows.append(row("Saved by stopping early (estimate)", len(stopped), unrun))
     uses = [stage for record in run.records.values() for stage in {*record.stages.values()}]
     uses = [stage for stage in uses if stage in run.records]

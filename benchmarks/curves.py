@@ -1,0 +1,98 @@
+"""Learning curves of our own methods, recorded on grids of their settings."""
+
+import itertools
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+
+from selfreg_ray.spec.load import load_spec
+from tests.support import drive
+
+CURVES = Path(__file__).with_name("curves")
+EPOCHS = 12
+_SMALL = {"backbone": "small_cnn", "backbone_args": {"width": 6, "stride": 1}}
+# The spec whose data is used, fixed settings, and each log range with its number of points.
+TABLES = {
+    "active": (
+        "quickstart-active",
+        {"initial": 2, "round_size": 25, "folds": 3, "backbone": "small_cnn"},
+        {"gamma": (1e-5, 1, 7), "penalty": (0.1, 1000, 7), "k": (1, 8, 4)},
+    ),
+    "adain": (
+        "quickstart-adain",
+        {
+            "encoder": "random",
+            "encoder_depth": 2,
+            "encoder_width": 8,
+            "style_crops": 128,
+            "epoch_steps": 8,
+        },
+        {"lr": (3e-5, 0.1, 8), "lambda_s": (0.3, 300, 7), "batch_size": (4, 16, 3)},
+    ),
+    "selfreg": (
+        "quickstart",
+        {
+            **_SMALL,
+            "encoder": "random",
+            "encoder_depth": 1,
+            "texture": 0.5,
+            "style_crops": 128,
+            "decoder_steps": 300,
+            "decoder_lr": 3e-3,
+            "batch_size": 64,
+            "epoch_steps": 8,
+            "schedule": "cosine",
+        },
+        {"lr": (1e-3, 1, 7), "lambda_reg": (0.01, 30, 6), "weight_decay": (1e-4, 0.1, 4)},
+    ),
+    "dann": (
+        "quickstart-fixbi",
+        {
+            **_SMALL,
+            "bottleneck": 16,
+            "discriminator_width": 32,
+            "epoch_steps": 12,
+            "min_class_share": 0,
+        },
+        {"lr": (1e-3, 1, 7), "lambda_domain": (0.03, 10, 6), "weight_decay": (1e-4, 0.1, 4)},
+    ),
+}
+
+
+def _spec(name, searched, **search):
+    base, fixed, _ = TABLES[name]
+    params = fixed | searched | {"epochs": EPOCHS}
+    changes = {
+        "method": name,
+        "params": params,
+        "search": {"confirm": 0, **search},
+        "data.test": None,
+    }
+    return load_spec(base, changes | {"resources.gpus": 0})
+
+
+def grid_of(name):
+    def points(low, high, count):
+        values = np.geomspace(low, high, count).tolist()
+        return list(map(round, values)) if type(low) is type(high) is int else values
+
+    return {key: points(*given) for key, given in TABLES[name][2].items()}
+
+
+def record(repeats):
+    """Trains every point of each table that has no file. A stored score is better if higher."""
+    for name in TABLES:
+        if (CURVES / f"{name}.json").exists():
+            continue
+        grid = grid_of(name)
+        choices = {key: {"choices": values} for key, values in grid.items()}
+        run = drive(_spec(name, choices, trials=10_000, prune=False, sampler="random"), name)
+        rows = {}
+        for trial in run.trials:
+            gains = [trial.objectives[0].gain(epoch.metrics) for epoch in trial.history]
+            cell = " ".join(str(values.index(trial.params[key])) for key, values in grid.items())
+            rows[cell] = [round(gain, 4) for gain in itertools.takewhile(math.isfinite, gains)]
+        lines = [f'"{cell}": {json.dumps(rows[cell])}' for cell in sorted(rows)]
+        (CURVES / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

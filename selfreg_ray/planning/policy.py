@@ -1,0 +1,77 @@
+"""Decides from the records alone which paused trials go on, and which stop.
+
+Every trial pauses at each rung. A free slot first goes to a trial that has earned the next one.
+"""
+
+from collections.abc import Callable, Iterator
+
+from selfreg_ray.planning.predictor import Predictor, ranks
+from selfreg_ray.planning.rungs import REDUCTION, Rungs, Score
+from selfreg_ray.store.records import Record
+
+# A leader goes on at once, when so many trials have reached its rung. At the last, one is enough.
+LEADS_AMONG = 3
+OPTIMISM = 0.7
+
+
+class Policy:
+    def __init__(self, rungs: Rungs, predictor: Predictor) -> None:
+        self._rungs, self._predictor = rungs, predictor
+        self.paused: dict[str, Record] = {}
+        # For each rung: the score of each trial that has reached it, and those that went on.
+        self._arrived: list[dict[str, Score]] = [{} for _ in range(len(rungs))]
+        self._promoted: list[set[str]] = [set() for _ in range(len(rungs))]
+        self._at: dict[str, int] = {}
+
+    def tell(self, trial: Record) -> None:
+        """Called whenever a trial's state changes."""
+        scores = self._rungs.scores(trial)
+        self._at[trial.id] = len(scores) - 1
+        for rung, score in enumerate(scores):
+            self._arrived[rung][trial.id] = score
+            if rung < len(scores) - 1 or trial.state not in ("paused", "pruned", "rejected"):
+                self._promoted[rung].add(trial.id)
+        self.paused.pop(trial.id, None)
+        if trial.state == "paused":
+            self.paused[trial.id] = trial
+
+    def promotion(self, affordable: Callable[[Record], bool]) -> Record | None:
+        """A paused trial that should go on, or None if a new one should start."""
+        for rung in reversed(range(len(self._rungs))):
+            scores = self._arrived[rung]
+            waiting = [t for t in self.paused.values() if self._at[t.id] == rung and affordable(t)]
+            if not waiting:
+                continue
+            best = max(waiting, key=lambda trial: scores[trial.id])
+            enough = len(scores) >= LEADS_AMONG or rung == len(self._rungs) - 1
+            if enough and best.id == max(scores, key=scores.__getitem__):
+                return best
+            promoted = len(self._promoted[rung])
+            if promoted < len(scores) // REDUCTION:
+                # By turns the best so far, and the one whose end is predicted best.
+                if promoted % 2 == 0:
+                    return best
+                return waiting[int(self._predictor.promise(waiting, OPTIMISM).argmax())]
+        return None
+
+    def furthest_first(self) -> list[Record]:
+        """The paused trials, with those first that should end if only a few can."""
+
+        def standing(trial: Record) -> tuple[int, Score]:
+            rung = self._at[trial.id]
+            return rung, self._arrived[rung][trial.id]
+
+        return sorted(
+            (t for t in self.paused.values() if self._at[t.id] >= 0), key=standing, reverse=True
+        )
+
+    def hopeless(self, most: int, spared: str | None) -> Iterator[Record]:
+        """The paused trials past the number `most`: those that rank lowest on their own rungs."""
+        if len(self.paused) <= most:
+            return
+        shares = [
+            dict(zip(at, ranks([*at.values()]), strict=True)) if at else {} for at in self._arrived
+        ]
+        others = [trial for trial in self.paused.values() if trial.id != spared]
+        others.sort(key=lambda trial: shares[self._at[trial.id]].get(trial.id, 0))
+        yield from others[: len(self.paused) - most]
