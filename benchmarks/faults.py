@@ -152,7 +152,7 @@ def _count_harm(url, spec, finished, harm):
 
 
 def _ours(processes):
-    """Those that a search starts, as against a cluster's own. Run no other search meanwhile."""
+    """Those that a search starts, as against a cluster's own."""
     found = []
     for process in processes:
         with contextlib.suppress(psutil.Error):
@@ -167,7 +167,7 @@ def faults(repeats):
     search = {"trials": TRIALS, "prune": False, "checkpoint_every": INTERVAL, "stall": 12}
     data = {"source": class_folders("set", each=20)}
     spec = scripted(search, data=data, diary=os.path.abspath("diary"), **ranges, **steps)
-    caused, harm, folders = Counter(), Counter(), set()
+    caused, harm, folders, seen = Counter(), Counter(), set(), set()
     with S3() as s3, small_disk("disk", 8) as disk, Cluster() as cluster, open("log", "w") as log:
         bench = Bench(s3, cluster, disk, log)
         waiting = bench.rng.sample(Bench.KINDS * (FAULTS // len(Bench.KINDS)), FAULTS)
@@ -179,14 +179,17 @@ def faults(repeats):
                 bench.start("search", saved(spec), "--storage", s3.url, "--name", str(seed))
                 while waiting and bench.is_training():
                     _note_finished(bench.url, finished)
-                    folders |= {p.cmdline()[-1] for p in _ours(family(bench.drivers[-1].pid))}
+                    watchdogs = _ours(family(bench.drivers[-1].pid))
+                    folders |= {process.cmdline()[-1] for process in watchdogs}
+                    seen.update(watchdogs)
                     caused[kind := waiting.pop()] += 1
                     print(time.strftime("%X"), kind, file=log, flush=True)
                     getattr(bench, kind)()
                 assert bench.drivers[-1].wait() == 0, Path("log").read_text()[-3000:]
                 _count_harm(bench.url, spec, finished, harm)
             time.sleep(30)
-            left = len(_ours(psutil.process_iter())), sum(map(os.path.exists, folders))
+            seen.update(process for node in bench.nodes for process in family(node))
+            left = len(_ours(seen)), sum(map(os.path.exists, folders))
         finally:
             for driver in bench.drivers:
                 driver.kill()

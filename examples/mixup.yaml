@@ -10,4 +10,4 @@ params:
   batch_size: 64
   backbone: small_cnn
   backbone_args: {width: 8, stride: 1}
-search: {trials: 4, confirm: 1}
+search: {trials: 4, confirm: 1, confirm_seeds: 2}

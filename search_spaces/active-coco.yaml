@@ -15,4 +15,4 @@ params:
   penalty: {low: 0.1, high: 100, log: true}
   trees: {low: 50, high: 500}
   smoothing: {low: 1e-11, high: 1e-3, log: true}
-search: {trials: 60}
+search: {budget: 30}

@@ -14,5 +14,5 @@ params:
   share_4: {low: 0.5, high: 4, log: true}
   lr: {low: 1e-4, high: 2e-3, log: true}
   batch_size: 64
-search: {trials: 30}
+search: {budget: 18}
 resources: {cpus: 4}

@@ -18,5 +18,5 @@ params:
   flip: true
   warmup: {low: 0.1, high: 0.6}
   lr: {low: 1e-4, high: 3e-3, log: true}
-search: {trials: 30}
+search: {budget: 18}
 resources: {cpus: 4}

@@ -19,5 +19,5 @@ params:
   lr: {low: 3e-5, high: 1e-3, log: true}
   epochs: 25
   backbone: resnet101.tv_in1k
-search: {trials: 30}
+search: {budget: 18}
 resources: {cpus: 4}

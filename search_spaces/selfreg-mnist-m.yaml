@@ -13,5 +13,5 @@ params:
   lambda_s: {choices: [1, 10, 30]}
   lr: {low: 1e-3, high: 0.03, log: true}
   encoder_depth: 2
-search: {trials: 40}
+search: {budget: 24}
 resources: {cpus: 2}

@@ -14,5 +14,5 @@ params:
   lr: {low: 1e-5, high: 1e-3, log: true}
   backbone: resnet50.tv_in1k
   flip: true
-search: {trials: 30}
+search: {budget: 18}
 resources: {cpus: 4}
