@@ -128,7 +128,7 @@ def test_the_report_draws_offline(objectives):
     run = drive(awkward(12), overrides=overrides)
     with browser_page() as (page, faults):
         page.goto(Path(run.report()).as_uri())
-        titles = page.locator("h2").all_inner_texts()
+        titles = [title.partition(",")[0] for title in page.locator("h2").all_inner_texts()]
         expected = {
             "Progress",
             "Parameter importance",

@@ -58,3 +58,19 @@ def test_an_svm_of_format_1_predicts_as_it_did():
     rows = selfreg_ray.load_model(LATER / "svm", device="cpu").predict("generated://digits")[:40]
     assert tuple(row["label"] for row in rows) == labels
     assert [row["probability"] for row in rows] == pytest.approx(probabilities, abs=1e-4)
+
+
+def test_format_version_2_opens_whole_and_its_paused_trials_go_on(without_ray):
+    stored = PROJECT / "tests/format-2"
+    expected = json.loads((stored / "expected.json").read_text())
+    run = selfreg_ray.open_run(shutil.copytree(stored / "paused", "run"))
+    for found, before in zip(run.status()["trials"], expected["trials"], strict=True):
+        assert found | before == found
+    assert "paused" in [trial.state for trial in run.trials]
+    for model in (stored / "model", run.export("model")):
+        rows = selfreg_ray.load_model(model, device="cpu").predict("generated://digits")[:5]
+        assert [r["probability"] for r in rows] == pytest.approx(
+            expected["probabilities"], abs=1e-4
+        )
+    resumed = selfreg_ray.resume("run")
+    assert (len(resumed.trials), resumed.best.state) == (6, "complete")

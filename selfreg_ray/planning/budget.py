@@ -92,8 +92,9 @@ class Budget:
         allowed = self.committed * share / (1 - share) if share < 1 else math.inf
         if not limits.budget and not limits.time:
             return allowed
-        # Trials seldom use up quite all of their part.
-        allowed = min(1.2 * allowed, (limits.budget or math.inf) * share)
+        # Trials that a limit has ended seldom use up quite all of their part.
+        slack = 1.1 if self._ledger.manifest.ended else 1
+        allowed = min(slack * allowed, (limits.budget or math.inf) * share)
         if limits.time and self.training_seconds:
             seconds = min(self.seconds_in_all(), share * limits.time)
             allowed = min(allowed, math.floor(seconds / self.training_seconds + 0.2) * slots)
