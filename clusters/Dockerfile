@@ -13,9 +13,10 @@ COPY pyproject.toml README.md LICENSE /src/
 COPY selfreg_ray /src/selfreg_ray
 COPY search_spaces /src/search_spaces
 COPY clusters /src/clusters
-# The last four are what the autoscaler on the head talks to AWS and GCP with.
+# The last four are what the autoscaler on the head talks to AWS and GCP with. aiobotocore comes
+# before boto3, so that pip picks a boto3 that suits it.
 RUN pip install --no-cache-dir '/src[cluster,s3,gcs,azure,onnx]' \
-    boto3 cryptography google-api-python-client google-auth-httplib2
+    aiobotocore boto3 cryptography google-api-python-client google-auth-httplib2
 
 # NVIDIA's runtime shows a container no card unless it asks, and GKE mounts the driver's
 # libraries in a place of its own.
