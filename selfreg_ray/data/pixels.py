@@ -69,10 +69,13 @@ class Pixels:
         if exchange.fetch(self._key, "index"):
             return
         if self.array is not None:
-            flat = self.array.reshape(-1)
 
             def send(start: int) -> bool:
-                exchange.publish(self._key, start, flat[start : start + _PART_BYTES].tobytes())
+                # Read from the file: through the map, all of it would stay in this process.
+                part = np.fromfile(
+                    self._file, np.uint8, min(_PART_BYTES, self.nbytes - start), offset=start
+                )
+                exchange.publish(self._key, start, part.tobytes())
                 return True
 
             self._each_part(send, "storing the decoded images for other nodes")
