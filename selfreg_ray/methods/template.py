@@ -11,8 +11,8 @@ from selfreg_ray.spec.ranges import holds
 from selfreg_ray.spec.schema import Data, Resources, Search
 from selfreg_ray.spec.settings import Settings, declared
 
-# Enough for a dozen trainings' worth of trials, and for an interval against the baseline.
-STARTING_BUDGET = 18
+# Most of them train only briefly.
+STARTING_TRIALS = 40
 
 
 def flow(value: Any) -> str:
@@ -47,7 +47,7 @@ def template(name: str, has_gpu: bool | None = None) -> str:
     params = starting_params(settings, start)
     values = settings.defaults(start) | params
     lines += [_line(settings, key, values.get(key), key in params) for key in settings.model_fields]
-    written = {"budget": STARTING_BUDGET, "gpus": "whole"}
+    written = {"trials": STARTING_TRIALS, "gpus": "whole"}
     for title, section in (("search", Search), ("resources", Resources)):
         lines += ["", f"{title}:"]
         for key, field in section.model_fields.items():
