@@ -57,15 +57,12 @@ def _pair(name, source, target):
         "accuracy": run.best.test["accuracy"],
         "probe": _probe(source, target),
         "defaults": run.trials[0].test["accuracy"],
-        "dann": next(c.mean for c in run.manifest.test.contenders if c.is_baseline),
         "cost": run.manifest.audit.cost,
         **{
             f"cost_by_{rule}": best - max(scored, key=lambda t: score(t.metrics)).test["accuracy"]
             for rule, score in RULES.items()
         },
-        "trial_seconds": run.trials[-1].seconds
-        * run.trials[-1].planned_epochs
-        / run.trials[-1].epochs,
+        "trial_seconds": run.best.seconds,
         "seconds": seconds,
     }
     show(name, **row)
