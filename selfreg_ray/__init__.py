@@ -11,6 +11,8 @@ from selfreg_ray.errors import InputError, SearchError
 __version__ = "0.1.0"
 
 _HOMES = {
+    "auto": "api.automatic:auto",
+    "compare": "results.comparing:compare",
     "search": "api.searching:search",
     "resume": "api.searching:resume",
     "train": "api.searching:train",
@@ -23,7 +25,9 @@ _HOMES = {
 __all__ = [
     "InputError",
     "SearchError",
+    "auto",
     "check",
+    "compare",
     "load_model",
     "open_run",
     "resume",
@@ -34,11 +38,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from selfreg_ray.api.automatic import auto
     from selfreg_ray.api.forecast import check
     from selfreg_ray.api.run import Run as open_run
     from selfreg_ray.api.searching import resume, search, train
     from selfreg_ray.api.single import trainer
     from selfreg_ray.exports.exported import load_model
+    from selfreg_ray.results.comparing import compare
     from selfreg_ray.runtime.submission import submit
 
 

@@ -13,7 +13,7 @@ from selfreg_ray.interrupts import ending_promptly
 
 app = typer.Typer(
     help="Search hyperparameters for vision models that must work on images unlike their "
-    "training data. Start with: selfreg search quickstart",
+    "training data. Start with: selfreg auto SOURCE --target DIR",
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -32,7 +32,7 @@ Name = Annotated[str | None, _option("The run's name. Default: the spec's.")]
 Trials = Annotated[int | None, _option("Trials in all.")]
 Set = Annotated[list[str] | None, _option("Override the spec.", "--set", metavar="KEY=VALUE")]
 Address = Annotated[str | None, _option("Join a Ray cluster: auto or HOST:PORT.")]
-OwnMethod = Annotated[str | None, _option("Your own method, if used: FILE.py:Class.")]
+OwnMethod = Annotated[str | None, _option("Your own methods, if used: FILE.py:Class,...")]
 OwnBackbone = Annotated[str | None, _option("Your own backbone, if used: FILE.py:Class.")]
 AcceptChanges = Annotated[
     bool, _option("Go on although your code or weights have changed.", "--accept-changes")
@@ -72,6 +72,26 @@ def _options(
     ] = False,
 ) -> None:
     pass
+
+
+@app.command()
+def auto(
+    source: Annotated[list[str], typer.Argument(help="Labelled images; several for domains.")],
+    target: Annotated[str | None, _option("Unlabelled images that it must work on.")] = None,
+    labelled: Annotated[str | None, _option("A few labelled images of the target.")] = None,
+    test: Annotated[str | None, _option("Labelled images to score the winner on.")] = None,
+    time: Annotated[str, _option("For everything: 90s, 10m, 2h.")] = "10m",
+    storage: Storage = "runs",
+    name: Name = None,
+    set_: Set = None,
+    address: Address = None,
+    dry_run: Annotated[bool, _option("Print the spec, and search nothing.", "--dry-run")] = False,
+) -> None:
+    """Find the best classifier for your folders in the given time, of whichever method."""
+    how: dict[str, Any] = {"target": target, "labelled": labelled, "test": test, "time": time}
+    how |= {"storage": storage, "name": name, "address": address, "dry_run": dry_run}
+    result = selfreg_ray.auto(source, overrides=_overrides(set_), **how)
+    (print if dry_run else _print_result)(result)
 
 
 @app.command()
@@ -237,6 +257,20 @@ def status(
 
 
 @app.command()
+def compare(
+    runs: Annotated[list[str], typer.Argument(help="Runs' folders or URLs.")], as_json: Json = False
+) -> None:
+    """Show the winners of several runs side by side."""
+    from selfreg_ray.views.text import print_comparison
+
+    comparison = selfreg_ray.compare(runs)
+    if as_json:
+        _print_json(comparison.model_dump())
+    else:
+        print_comparison(comparison)
+
+
+@app.command()
 def board(
     runs: Annotated[list[str], typer.Argument(help="Runs' folders or URLs.")],
     port: Annotated[int | None, _option("Default: 6006, or the next that is free.")] = None,
@@ -310,7 +344,9 @@ def evaluate(
     if as_json:
         _print_json(scores)
     else:
-        print(*(f"{name}: {round(value, 4)}" for name, value in scores.items()), sep="\n")
+        from selfreg_ray.views.text import print_scores
+
+        print_scores(scores)
 
 
 @app.command("clear-cache")

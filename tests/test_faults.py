@@ -200,7 +200,7 @@ def test_a_stage_follows_the_content_of_its_weights_and_the_code(monkeypatch):
     def stage():
         spec = load_spec(tiny("fixbi", weights="start.safetensors"))
         search = preparation.prepare(spec, "spec")
-        return search.records(search.reference, id="0000", kind="trial")[0].id
+        return search.trial_records(search.starts[0], "0000")[0].id
 
     names = []
     for seed in (0, 0, 1):

@@ -10,7 +10,6 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import selfreg_ray
 from selfreg_ray import InputError, SearchError
 from selfreg_ray.exports import graphs
 from selfreg_ray.views.board import Mirror
@@ -133,11 +132,11 @@ def test_a_resumed_trial_has_one_curve_with_each_step_once():
     board.mkdir()
     with pytest.raises(Killed):
         drive(spec, kill_if=lambda record: record.epochs == 2)
-    mirror = Mirror([selfreg_ray.open_run("run").folder], board)
+    mirror = Mirror(["run"], board)
     mirror.update()
     drive(spec)
     mirror.update()
-    for folder in ("run/tensorboard/0000", "board/0000"):
+    for folder in ("run/tensorboard/0000", "board/(winner) 0000 (defaults)"):
         curves = EventAccumulator(folder, purge_orphaned_data=False).Reload()
         assert [event.step for event in curves.Scalars("score/gain")] == list(range(5))
 

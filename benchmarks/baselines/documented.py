@@ -13,9 +13,7 @@ def search(prepared, trials, storage):
     from ray.tune.schedulers import ASHAScheduler
     from ray.tune.search.optuna import OptunaSearch
 
-    job = prepared.job(
-        prepared.records(prepared.reference, id="0", kind="trial")[0], storage, {}, 0
-    )
+    job = prepared.job(prepared.trial_records(prepared.starts[0], "0")[0], storage, {}, 0)
     rates, epochs = prepared.space.searched["lr"], prepared.reference.epochs
 
     def train(config):

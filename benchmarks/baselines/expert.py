@@ -58,7 +58,7 @@ def main(spec, stages, loader_workers):
     )
     jobs = []
     for point in points:
-        record = search.records(search.space.settings(point), id="trial", kind="trial")[-1]
+        record = search.trial_records(point, "trial")[-1]
         weights = {name: earlier.records[stage].weights for name, stage in record.stages.items()}
         jobs.append(search.job(record, earlier.url, weights, resources.gpus))
 

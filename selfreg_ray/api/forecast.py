@@ -20,6 +20,7 @@ from selfreg_ray.data.shared import estimating
 from selfreg_ray.data.summary import SetSummary
 from selfreg_ray.errors import InputError
 from selfreg_ray.notices import listening
+from selfreg_ray.planning import baselines
 from selfreg_ray.planning.budget import CLOSING, design
 from selfreg_ray.planning.capacity import Capacity, Node
 from selfreg_ray.planning.preparation import PreparedSearch, prepare
@@ -136,8 +137,9 @@ def _forecast(search: PreparedSearch, features: dict[str, float]) -> Forecast:
     drawn = [_records(search, params) for params in _configurations(search)]
     most = len(drawn) if len(drawn) < DRAWN_CONFIGURATIONS else budget.trials
     stages = {stage.id: stage for records in drawn for stage in records[:-1]}
-    timed, baseline = _time(search, drawn[:TIMED_CONFIGURATIONS], min(cards, 1))
-    own = [timed[records[-1].id] for records in drawn[:TIMED_CONFIGURATIONS]]
+    sampled = drawn[: max(TIMED_CONFIGURATIONS, len(search.methods))]
+    timed, baseline = _time(search, sampled, min(cards, 1))
+    own = [timed[records[-1].id] for records in sampled]
     try:
         capacity = Capacity(resources, [Node(local_cpus(), cards)])
         measured = drawn[0][-1].model_copy(update={"gpu_memory": max(t.gpu_share for t in own)})
@@ -168,8 +170,10 @@ def _forecast(search: PreparedSearch, features: dict[str, float]) -> Forecast:
             trials = min(trials, max((budget.budget - repeats - ending) / share, 1))
         each = jobs * start + share * full
         work = trials * each + ending * full + unshared * max(len(stages), 1)
-        baselines = min(repeats // 2, budget.confirm_seeds)
-        work += baselines * ((baseline or own[0]).later + unshared) + (repeats - baselines) * full
+        compared = min(repeats // 2, budget.confirm_seeds)
+        tuning = baselines.tunable(search) * baselines.cost(baselines.LEAST_TRIALS) * bool(repeats)
+        work += (compared + tuning * (not budget.budget)) * ((baseline or own[0]).later + unshared)
+        work += (repeats - compared + search.refits) * full
         # The last trial leaves the other slots idle for half of its length, on average.
         seconds = fixed + max((work + repeats * start) / slots + full * (slots > 1) / 2, full)
         if budget.time and seconds > budget.time:
@@ -207,7 +211,7 @@ def _forecast(search: PreparedSearch, features: dict[str, float]) -> Forecast:
 
 def _configurations(search: PreparedSearch) -> list[Params]:
     """The first trial's, and a sample of those that may follow."""
-    found, rng = {canonical(search.first): search.first}, random.Random(0)
+    found, rng = {canonical(params): params for params in search.starts}, random.Random(0)
     while len(found) < min(search.spec.search.trials, DRAWN_CONFIGURATIONS):
         if (params := search.space.unseen(set(found), rng)) is None:
             break
@@ -216,18 +220,16 @@ def _configurations(search: PreparedSearch) -> list[Params]:
 
 
 def _records(search: PreparedSearch, params: Params) -> list[Record]:
-    name = f"trial-{abs(hash(canonical(params)))}"
-    return search.records(search.space.settings(params), id=name, kind="trial")
+    return search.trial_records(params, f"trial-{abs(hash(canonical(params)))}")
 
 
 def _time(
     search: PreparedSearch, trials: list[list[Record]], gpus: float
 ) -> tuple[dict[str, Timing], Timing | None]:
     """Each of the records by its id, and the baseline if the search will train one."""
-    if design(search, math.inf, 1).trainings and (
-        other := search.method.baseline(search.reference)
-    ):
-        trials = [*trials, search.records(other.settings, other.method, id="base", kind="baseline")]
+    for other in search.baselines(search.starts[0])[: design(search, math.inf, 1).finalists]:
+        base = search.records(other.settings, str(other.method), id="base", kind="baseline")
+        trials = [*trials, base]
     threads = torch.get_num_threads()
     records = {record.id: record for records in trials for record in records}
     try:
@@ -245,7 +247,10 @@ def _share_run(search: PreparedSearch) -> tuple[float, float]:
     """The share of its epochs that a trial is expected to train, and in how many jobs."""
     if not search.spec.search.prune or len(search.objectives) > 1 or not search.space.searched:
         return 1, 1
-    epochs, grace = search.reference.epochs, search.method.grace(search.reference)
+    epochs, grace = (
+        search.reference.epochs,
+        min(search.methods[n].grace(s) for n, s in search.references.items()),
+    )
     stops = sorted({0, *Rungs.of(search.spec).positions(epochs, grace), epochs})
     going = [REDUCTION**-rung for rung in range(len(stops) - 1)]
     lengths = [end - start for start, end in itertools.pairwise(stops)]

@@ -3,7 +3,7 @@
 import datetime
 import sys
 import time
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Group
 from rich.live import Live
@@ -37,16 +37,24 @@ class Progress:
             console=self._console, auto_refresh=False, transient=True, redirect_stdout=False
         )
         self._shown = time.monotonic()
+        # In a notebook, the output that holds the table.
+        self._cell: Any = None
         # For each topic: when it began, was last heard of, and is next to be shown.
         self._waits: dict[str, tuple[float, float, float]] = {}
 
     def __enter__(self) -> Self:
-        if self._console.is_terminal:
+        if self._console.is_jupyter and not self._console.quiet:
+            from IPython.display import display
+
+            self._cell = display({"text/plain": "Starting"}, raw=True, display_id=True)
+        elif self._console.is_terminal:
             self._live.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._live.stop()
+        if self._cell:
+            self._update_cell()
 
     def say(self, line: str) -> None:
         self._console.print(line, soft_wrap=True)
@@ -67,7 +75,11 @@ class Progress:
 
     def changed(self, record: Record) -> None:
         waited = time.monotonic() - self._shown
-        if self._console.is_terminal:
+        if self._cell:
+            if waited < 4 * _REDRAW_SECONDS:
+                return
+            self._update_cell()
+        elif self._console.is_terminal:
             if waited < _REDRAW_SECONDS and record.history and not record.finished:
                 return
             self._live.update(self._view(), refresh=True)
@@ -76,6 +88,11 @@ class Progress:
         else:
             return
         self._shown = time.monotonic()
+
+    def _update_cell(self) -> None:
+        board = tables.leaderboard(self.plan.manifest, self.plan.ledger.trials, most=8)
+        position = self._position()
+        self._cell.update({"text/html": board.html([position]), "text/plain": position}, raw=True)
 
     def _view(self) -> Group:
         plan = self.plan
@@ -92,14 +109,16 @@ class Progress:
             if limits.budget:
                 text += f", {plan.trials.budget.committed:.1f} of {limits.budget:g} trainings"
         else:
-            text = f"confirming, {len(plan.open)} to go"
+            doing = {"baselines": "tuning the baselines", "confirmation": "confirming"}
+            text = f"{doing.get(plan.manifest.phase, 'finishing')}, {len(plan.open)} to go"
         left = plan.trials.budget.estimate(plan.open.values(), max(plan.slots, 1))
         text += f", {clock(plan.ledger.elapsed)} spent"
         return text if left is None else f"{text}, about {clock(left)} left"
 
 
 def _describe(record: Record) -> str:
-    text = f"{record.kind} {record.id} {record.state}, epoch {tables.progress(record)}"
+    kind = record.kind.replace("_", " ")
+    text = f"{kind} {record.id} {record.state}, epoch {tables.progress(record)}"
     if record.usable:
         text += f", {record.objectives[0].name} {tables.score(record.score)}"
     # A failure's reason is shown once, at the end, however many trials share it.

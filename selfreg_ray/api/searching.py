@@ -51,7 +51,7 @@ def search(
     overrides = {**(overrides or {}), **({} if trials is None else {"search.trials": trials})}
     places = [from_run] if isinstance(from_run, str | os.PathLike) else from_run or []
     earlier = [Run(place) for place in places]
-    return _start(load_spec(spec, overrides), spec, storage, name, address, quiet, earlier)
+    return start(load_spec(spec, overrides), spec, storage, name, address, quiet, earlier)
 
 
 def train(
@@ -70,7 +70,7 @@ def train(
 
     earlier = Run(from_run) if from_run else None
     single = single_spec(spec, overrides or {}, earlier, trial)
-    return _start(
+    return start(
         single, spec, storage, name, address, quiet, [earlier] if earlier else [], "-train"
     )
 
@@ -117,18 +117,21 @@ def resume(
     return Run(run)
 
 
-def _start(
+def start(
     spec: Spec,
     given: SpecLike,
     storage: Place,
     name: str | None,
     address: str | None,
     quiet: bool,
-    earlier: Sequence[Run],
+    earlier: Sequence[Run] = (),
     suffix: str = "",
+    began: float | None = None,
+    files: Mapping[str, bytes] | None = None,
 ) -> Run:
-    progress, log, began = Progress(quiet), io.StringIO(), _beginning()
-    name, folder = _new_run(storage, name, run_name(given, spec) + suffix)
+    """`suffix` is added to the run's default name, and `files` are stored with the run."""
+    progress, log, began = Progress(quiet), io.StringIO(), began or beginning()
+    name, folder = new_run(storage, name, run_name(given, spec) + suffix)
     with listening(progress.notice):
         progress.say("Checking the spec and decoding the images")
         prepared = prepare(spec, spec_label(given))
@@ -140,18 +143,20 @@ def _start(
             capacity = _capacity(spec, Folder(storage), connection)
             folder.create(manifest)
             folder.patience = spec.search.patience
+            for file, content in (files or {}).items():
+                folder.write(file, content)
             with Lease(folder, progress.say) as lease:
                 ledger = Ledger(folder, lease, began)
                 _drive(prepared, ledger, capacity, progress, log, connection.folder, earlier)
     return Run(folder.url)
 
 
-def _beginning() -> float:
+def beginning() -> float:
     """When the search's time starts. For a command, that includes loading the libraries."""
     return interrupts.command_began or time.monotonic()
 
 
-def _new_run(storage: Place, name: str | None, default: str) -> tuple[str, RunFolder]:
+def new_run(storage: Place, name: str | None, default: str) -> tuple[str, RunFolder]:
     """A name that the user gave must be free. The default one is numbered until it is."""
     parent = Folder(storage)
     if parent.kind() == "file":

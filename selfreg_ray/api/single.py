@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from selfreg_ray.api.run import Run
 from selfreg_ray.errors import InputError
+from selfreg_ray.methods import own_code
 from selfreg_ray.methods.registry import load_method
 from selfreg_ray.planning.capacity import Capacity
 from selfreg_ray.planning.inheritance import require_same_method
-from selfreg_ray.planning.preparation import own_backbones, prepare
+from selfreg_ray.planning.preparation import alone, own_backbones, prepare, search_space
 from selfreg_ray.runtime.cluster import connected
 from selfreg_ray.runtime.nodes import cluster_nodes
+from selfreg_ray.spec.joint import METHOD
 from selfreg_ray.spec.load import SpecLike, load_spec, spec_label
-from selfreg_ray.spec.ranges import holds
 from selfreg_ray.spec.schema import Spec
-from selfreg_ray.spec.settings import declared
-from selfreg_ray.spec.space import Space
 
 if TYPE_CHECKING:
     from ray.train import RunConfig
@@ -30,31 +29,33 @@ def single_spec(
 ) -> Spec:
     """Fixes each searched parameter at its default, or at a run's winning value."""
     spec = load_spec(given, overrides)
-    settings = load_method(spec.method).settings_type
     try:
-        space = Space(settings, spec.params, spec.constraints)
+        space = search_space(spec, list(map(load_method, spec.methods)))
     except InputError as error:
         raise InputError(f"{spec_label(given)}: {error}") from None
-    params = space.fixed | space.defaults()
+    if trial and not earlier:
+        raise InputError("--trial names a trial of the run that --from gives")
+    methods = dict(zip(spec.method_names, spec.methods, strict=True))
+    method, params = spec.methods[0], space.values(space.defaults())
     if earlier:
-        require_same_method(earlier, spec.method)
-        flagged = {name: params[name] for name in space.fixed if f"params.{name}" in overrides}
-        params |= earlier.trial(trial).params | flagged
+        require_same_method(earlier, spec)
+        record = earlier.trial(trial)
+        name = own_code.short(record.method)
+        if name not in methods and (record.kind == "trial" or own_code.is_own(record.method)):
+            raise InputError(f"--from: that trial's method, {name}, is not among the spec's")
+        method = methods.get(name, name)
+        start = next((p for p in space.starts() if p.get(METHOD, name) == name), None)
+        if record.kind == "trial" and start is not None:
+            params = space.values(start) | record.params
+        else:  # A baseline's settings do not follow from the spec's values alone.
+            params = dict(record.settings)
+        fixed = spec.params.keys() - space.searched.keys()
+        params |= {name: spec.params[name] for name in fixed if f"params.{name}" in overrides}
         for name in set(own_backbones(params)).difference(own_backbones(spec.params)):
             raise InputError(f"--from: that trial's backbone, {name}, is not among the spec's")
-    elif trial:
-        raise InputError("--trial names a trial of the run that --from gives")
-    values = settings.defaults(params) | params
-    fields = settings.model_fields
-    params = {k: v for k, v in params.items() if holds(declared(fields[k], "when"), values)}
-    alone = {
-        "search.trials": 1,
-        "search.confirm": 0,
-        "search.first": [],
-        "search.budget": None,
-        "resources.engine": "train",
-    }
-    return load_spec(spec, {"params": params, **alone})
+    once = {"search.trials": 1, "search.confirm": 0, "search.budget": None}
+    changes = alone(spec, method, load_method(method), params) | once
+    return load_spec(spec, changes | {"resources.engine": "train"})
 
 
 def trainer(
@@ -75,7 +76,7 @@ def trainer(
     from selfreg_ray.runtime.standalone import train_jobs
     from selfreg_ray.runtime.torch_trainer import torch_trainer
 
-    records = prepared.records(prepared.reference, id="0000", kind="trial")
+    records = prepared.trial_records(prepared.starts[0], "0000")
     capacity = Capacity(prepared.spec.resources, cluster_nodes(), connection.may_grow)
     gpus = capacity.share(records[-1])
     jobs = [prepared.job(record, "", {}, gpus) for record in records]

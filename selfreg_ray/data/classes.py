@@ -44,6 +44,23 @@ def numbered(listing: Listing, known: Classes | None) -> tuple[list[str], np.nda
     return classes, np.array([by_label[label] for label in listing.labels])
 
 
+def union(listings: Mapping[str, Listing]) -> Classes | None:
+    """The classes of several domains together. Each must share one with the others."""
+    own = {key: set(listing.labels or ()) for key, listing in listings.items()}
+    if not all(own.values()):
+        return None
+    for key, names in own.items():
+        others = set().union(*(theirs for other, theirs in own.items() if other != key))
+        if not set(map(_plain, names)) & set(map(_plain, others)):
+            raise InputError(
+                f"data.{key} has no class in common with the other domains: it has "
+                f"'{min(names)}', and they have '{min(others)}'; name the classes alike"
+            )
+    every = sorted(set().union(*own.values()), key=natural_order)
+    _require_distinct(every)
+    return Classes(every, max((listing.class_folders for listing in listings.values()), key=len))
+
+
 def _matched(own: Classes, known: Classes) -> dict[str, str]:
     """The known class of each label that differs from it."""
     by_name = {name: label for label, name in known.telling_names().items()}

@@ -3,13 +3,15 @@
 import dataclasses
 import functools
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from selfreg_ray.data.joined import JoinedPixels, Stacked
 from selfreg_ray.data.pixels import Pixels
 from selfreg_ray.errors import InputError
 from selfreg_ray.seeds import derive_seed
@@ -23,16 +25,22 @@ RESIDENT_BYTES = 2**30
 class Features:
     """What the fixed part of a backbone makes of a set's images, in one or more views."""
 
-    views: list[np.ndarray]
+    views: Sequence[np.ndarray | Stacked]
     # For each row of the set's pixels, its row in the views.
     places: np.ndarray
-    offset: Tensor | None = None
+    # For each row of the set's pixels, its domain; and what is added to each domain's features.
+    domains: np.ndarray
+    offsets: Tensor | None = None
 
     def take(self, rows: np.ndarray, device: torch.device) -> Tensor:
         places = self.places[rows]
         parts = [torch.from_numpy(v[places]).to(device, non_blocking=True) for v in self.views]
-        if self.offset is not None:
-            parts = [part.add_(self.offset) for part in parts]
+        if (offsets := self.offsets) is not None:
+            if len(offsets) > 1:
+                offsets = offsets[
+                    torch.from_numpy(self.domains[rows]).to(device, non_blocking=True)
+                ]
+            parts = [part.add_(offsets) for part in parts]
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
@@ -76,6 +84,11 @@ class Images:
         """A number for each image, which is the same for its copies."""
         return self.pixels.looks[self.rows]
 
+    @property
+    def domains(self) -> np.ndarray:
+        """For each image, the number of the set that it was joined from."""
+        return domains_of(self.pixels)[self.rows]
+
     def originals(self) -> tuple[np.ndarray, np.ndarray]:
         """The indices of the images that repeat no earlier one, and each image's among those."""
         _, first, group = np.unique(self.looks, return_index=True, return_inverse=True)
@@ -103,11 +116,15 @@ class Images:
 
         All the copies of an image are on one side.
         """
-        kept, original = self.originals()
-        held = holdout(self._strata()[kept], min(share, MAX_HELD_OUT / len(self)), seed)[original]
+        held = self.held(share, seed)
         if not held.any():
             raise InputError(f"{self.name}: too few images to hold any out for scoring")
         return self.subset(np.flatnonzero(~held)), self.subset(np.flatnonzero(held))
+
+    def held(self, share: float, seed: int) -> np.ndarray:
+        """True for the images that `split` holds out."""
+        kept, original = self.originals()
+        return holdout(self._strata()[kept], min(share, MAX_HELD_OUT / len(self)), seed)[original]
 
     def _strata(self) -> np.ndarray:
         return np.zeros(len(self), np.int64)
@@ -140,6 +157,29 @@ class LabelledImages(Images):
         return self.labels
 
 
+def domains_of(pixels: Pixels) -> np.ndarray:
+    sizes = [part.shape[0] for part in pixels.parts]
+    return np.arange(len(sizes)).repeat(sizes)
+
+
+def joined[S: Images](sets: Sequence[S]) -> S:
+    """The images of the first set, then those of the second, and so on. Classes must be equal."""
+    if len(sets) == 1:
+        return sets[0]
+    starts = np.cumsum([0, *(images.pixels.shape[0] for images in sets)])
+    rows = np.concatenate([s.rows + start for s, start in zip(sets, starts, strict=False)])
+    masks = [images.masks for images in sets if images.masks]
+    fields: dict[str, Any] = {
+        "pixels": JoinedPixels([images.pixels for images in sets]),
+        "rows": rows,
+        "masks": JoinedPixels(masks) if len(masks) == len(sets) else None,
+    }
+    for name in ("labels", "captions") if isinstance(sets[0], LabelledImages) else ():
+        arrays = [getattr(images, name) for images in sets]
+        fields[name] = None if any(a is None for a in arrays) else np.concatenate(arrays)
+    return dataclasses.replace(sets[0], **fields)
+
+
 def holdout(strata: np.ndarray, share: float, seed: int) -> np.ndarray:
     """True for held-out items. A class of two or more is on both sides; a class of one trains."""
     order = np.random.default_rng(derive_seed(seed, "holdout")).permutation(len(strata))
@@ -160,4 +200,4 @@ def _gather(pixels: Pixels, rows: np.ndarray, device: torch.device) -> Tensor:
 
 @functools.lru_cache(maxsize=8)
 def _resident(pixels: Pixels, device: torch.device) -> Tensor:
-    return torch.tensor(pixels.array, device=device)
+    return torch.tensor(np.asarray(pixels.array), device=device)

@@ -8,7 +8,11 @@ from selfreg_ray.data.images import Images, LabelledImages
 from selfreg_ray.errors import InputError
 
 # Each set that gives scores, with those whose images must not count there.
-_KEPT_FROM = {"validation": ("source",), "test": ("source", "validation")}
+_KEPT_FROM = {
+    "labelled_target": ("source",),
+    "validation": ("source", "labelled_target"),
+    "test": ("source", "labelled_target", "validation"),
+}
 
 
 def without_overlap(sets: Mapping[str, Images]) -> tuple[dict[str, Images], list[str]]:
@@ -34,7 +38,7 @@ def without_overlap(sets: Mapping[str, Images]) -> tuple[dict[str, Images], list
             )
         elif labelled:
             raise InputError(
-                f"data.validation: {fact}, so it would reward learning them by heart; give other "
+                f"data.{role}: {fact}, so it would reward learning them by heart; give other "
                 "images, or remove the key to have a share of the source held out"
             )
         else:

@@ -53,6 +53,11 @@ class Pixels:
         self.looks = self._index["look"].copy().view("<u8")
         _fail_on(listing.faults)
 
+    @property
+    def parts(self) -> list["Pixels"]:
+        """The sets that this one is joined from, or itself alone."""
+        return [self]
+
     def take(self, rows: np.ndarray) -> np.ndarray:
         if self.array is not None:
             return self.array[rows]

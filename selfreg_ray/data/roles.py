@@ -8,8 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from selfreg_ray.data.classes import Classes, numbered
-from selfreg_ray.data.images import Images, LabelledImages
+from selfreg_ray.data.classes import Classes, numbered, union
+from selfreg_ray.data.images import Images, LabelledImages, joined
 from selfreg_ray.data.listing import Listing
 from selfreg_ray.data.pixels import Pixels
 from selfreg_ray.data.questions import asking
@@ -43,9 +43,36 @@ def open_images(
 ) -> Images:
     """Lists, checks and decodes one set. Its labels are numbered as the `known` classes are."""
     with asking(name, source):
-        labelled = role.labels != "never"
-        listing = _published(name, source, labelled) or list_images(source, split, labelled)
-        return opened(name, source, listing, role, size, known)
+        return opened(name, source, _listed(name, source, role, split), role, size, known)
+
+
+def _listed(name: str, source: Source, role: Role, split: str) -> Listing:
+    labelled = role.labels != "never"
+    return _published(name, source, labelled) or list_images(source, split, labelled)
+
+
+def open_domains(key: str, sources: Mapping[str, Source], role: Role, size: int) -> Images:
+    """Several sets as one. It has every class that any of them has, matched by name."""
+    listings, sets = {}, []
+    for name, source in sources.items():
+        with asking(f"data.{name}", source):
+            listings[name] = _listed(f"data.{name}", source, role, "train")
+    if role.labels == "optional" and any(len(set(x.labels or ())) < 2 for x in listings.values()):
+        role = dataclasses.replace(role, labels="never")
+    known = None if role.labels == "never" else union(listings)
+    for name, source in sources.items():
+        with asking(f"data.{name}", source):
+            sets.append(opened(f"data.{name}", source, listings[name], role, size, known))
+    whole = dataclasses.replace(joined(sets), name=f"data.{key}")
+    return whole.subset(np.argsort(whole.pixels.digests[whole.rows], kind="stable"))
+
+
+def require_labels(source: Source, listing: Listing) -> None:
+    if listing.labels is None:
+        raise InputError(
+            f"{source.path} has no labels (it was read as {listing.layout}); put each class in a "
+            "folder of its own, or give a table of paths and labels"
+        )
 
 
 def opened(
@@ -54,11 +81,8 @@ def opened(
     """Decodes a listing of `source`, after checking that it suits its role."""
     labelled = role.labels != "never" and listing.labels is not None
     labelled = labelled and (role.labels == "required" or len(set(listing.labels or ())) > 1)
-    if not labelled and role.labels == "required":
-        raise InputError(
-            f"{source.path} has no labels (it was read as {listing.layout}); put each class in a "
-            "folder of its own, or give a table of paths and labels"
-        )
+    if role.labels == "required":
+        require_labels(source, listing)
     if role.captions and listing.captions is None:
         raise InputError(f"{source.path} has no captions; give COCO's JSON or a CSV with them")
     classes, numbers = numbered(listing, known) if labelled else ([], np.zeros(0))
@@ -74,12 +98,15 @@ def opened(
 def publish(data: Data, sets: Mapping[str, Images]) -> None:
     """Stores what was listed and decoded here, so that no other node of the cluster repeats it."""
     for role, images in sets.items():
-        key = _exchange_key(images.name, data.sources[role])
-        for part, pixels in (("masks", images.masks), ("listing", images.pixels)):
-            if pixels:
-                pixels.publish()
-            if images.pixels.listing.arrays is None:
-                exchange.publish(key, part, pixels.listing.to_bytes() if pixels else b"")
+        masks = images.masks.parts if images.masks else [None] * len(images.pixels.parts)
+        parts = zip(data.of_role(role).items(), images.pixels.parts, masks, strict=True)
+        for (name, source), own_pixels, own_masks in parts:
+            key = _exchange_key(f"data.{name}", source)
+            for part, pixels in (("masks", own_masks), ("listing", own_pixels)):
+                if pixels:
+                    pixels.publish()
+                if own_pixels.listing.arrays is None:
+                    exchange.publish(key, part, pixels.listing.to_bytes() if pixels else b"")
 
 
 def _exchange_key(name: str, source: Source) -> str:
@@ -112,20 +139,24 @@ def open_roles(data: Data, roles: Mapping[str, Role]) -> dict[str, Images]:
     """Every set of `data` that has a role, with classes numbered as the source's."""
     sets: dict[str, Images] = {}
     faults = []
-    for key, source in data.sources.items():
-        if key not in roles:
-            continue
+    for key in filter(roles.__contains__, data.roles):
+        given = data.of_role(key)
+        source = next(iter(given.values()))
         role, known = roles[key], classes_of(sets.get("source"))
         natural = role.scale and role.scale * data.image_size
         size = source.size or natural or data.load_size or data.image_size
         if known is None and role.labels == "optional" and key != "source":
             role = dataclasses.replace(role, labels="never")
         try:
-            if source.size and not (role.scale and source.size >= data.image_size):
+            sizes = [one.size for one in given.values() if one.size]
+            if sizes and not (role.scale and size >= data.image_size):
                 raise InputError(
                     f"data.{key}.size: applies to styles and contents, from image_size upward"
                 )
-            sets[key] = open_images(f"data.{key}", source, role, size, usual_part(key), known)
+            if len(given) > 1:
+                sets[key] = open_domains(key, given, role, size)
+            else:
+                sets[key] = open_images(f"data.{key}", source, role, size, usual_part(key), known)
         except InputError as error:
             faults.append(str(error))
     if faults:
@@ -141,6 +172,7 @@ def fingerprint(images: Images) -> Fingerprint:
     if isinstance(images, LabelledImages):
         notes += [images.classes, _hash(images.labels.astype("<i8"))]
         notes += [] if images.captions is None else images.captions.tolist()
+        notes += [_hash(images.domains.astype("<i8"))] if len(images.pixels.parts) > 1 else []
     return Fingerprint(
         count=len(images),
         images=_hash(images.pixels.digests[images.rows]),

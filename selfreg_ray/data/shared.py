@@ -31,10 +31,16 @@ _BATCH_BYTES_AT_ONCE = 2**26
 _open: dict[tuple[object, str], tuple[Entry, np.ndarray]] = {}
 _estimates: list[dict[str, float]] = []
 _stand_ins: dict[str, np.ndarray] = {}
+_seconds = 0.0
 
 
 class NoRoom(InputError):
     """The cache cannot hold an array."""
+
+
+def seconds_spent() -> float:
+    """How long this process has computed or awaited shared arrays, which later trials will not."""
+    return _seconds
 
 
 @contextlib.contextmanager
@@ -55,7 +61,8 @@ def shared_array(
 
     Processes that ask at the same time each compute some of its shards.
     """
-    place = cache_folder(), key
+    global _seconds
+    place, start = (cache_folder(), key), time.monotonic()
     if place not in _open:
         shards = _Shards(key, shape, compute, topic)
         if _estimates and shards.missing:
@@ -63,6 +70,7 @@ def shared_array(
                 _stand_ins[key] = shards.stand_in(_estimates[-1])
             return _stand_ins[key]
         _open[place] = shards.entry, shards.fill()
+        _seconds += time.monotonic() - start
         for old in list(_open)[:-_OPEN_ARRAYS]:
             del _open[old]
     return _open[place][1]

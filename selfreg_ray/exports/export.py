@@ -81,7 +81,7 @@ def _weights(run: StoredRun, trial: str | None) -> tuple[StoredRun, Record, byte
 def _config(run: StoredRun, record: Record, model: Model) -> dict[str, Any]:
     manifest = run.manifest
     normalise = next((m for m in model.modules() if type(m).__name__ == "Normalise"), None)
-    source = manifest.spec.data.source
+    source = next(iter(manifest.spec.data.of_role("source").values()), None)
     statistics = normalise.named_buffers() if normalise else ()
     return {
         "format_version": FORMAT_VERSION,
@@ -99,8 +99,9 @@ def _config(run: StoredRun, record: Record, model: Model) -> dict[str, Any]:
         },
         "provenance": {
             "run": manifest.name,
-            "method": os.path.basename(manifest.spec.method),
+            "method": os.path.basename(record.method),
             "trial": record.id,
+            "refitted": (record.weights or "").startswith(f"checkpoints/{manifest.final}/"),
             "epoch": record.best_epoch,
             "seed": record.seed,
             "objectives": [objective.model_dump() for objective in record.objectives],

@@ -5,7 +5,7 @@ import json
 import os
 import posixpath
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
@@ -29,7 +29,7 @@ from selfreg_ray.errors import InputError
 from selfreg_ray.methods import Model
 from selfreg_ray.methods.context import inference_batch
 from selfreg_ray.methods.registry import load_own
-from selfreg_ray.spec.load import load_source
+from selfreg_ray.spec.load import Given, load_source
 from selfreg_ray.spec.schema import Source
 from selfreg_ray.store.files import Folder
 from selfreg_ray.store.records import FORMAT_VERSION
@@ -41,8 +41,6 @@ CONFIG = "config.json"
 # Images that keep their size are read, and written, so many at once.
 FULL_SIZE_IMAGES = 16
 Place = str | os.PathLike[str]
-# A set of images: its path, or the long form that a spec takes, as a mapping or as text.
-Given = Place | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -102,7 +100,7 @@ class ExportedModel:
         reference: Given | None = None,
         masks: Place | None = None,
         images: Place | None = None,
-    ) -> dict[str, float]:
+    ) -> dict[str, Any]:
         """Scores on a test set. `reference` is the labelled set that a backbone is probed with.
 
         `images` is the folder that the paths in a table start from.

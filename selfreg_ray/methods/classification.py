@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from selfreg_ray.data import colour, draws, geometry
 from selfreg_ray.data.draws import Draws
-from selfreg_ray.data.images import Images, LabelledImages
+from selfreg_ray.data.images import MAX_HELD_OUT, Images, LabelledImages
 from selfreg_ray.data.roles import Role
 from selfreg_ray.errors import InputError
 from selfreg_ray.methods import target_scores
@@ -24,8 +24,15 @@ from selfreg_ray.methods.classifier_settings import ClassifierSettings
 from selfreg_ray.methods.context import Context, Step, infer
 from selfreg_ray.methods.contract import Evaluation, Method, Modes
 from selfreg_ray.methods.fixed import PLAIN, View, fixed_part
+from selfreg_ray.methods.labelled import HELD_TARGET_SHARE, LEFT_OUT_ACCURACY, LabelledParts
 from selfreg_ray.methods.neighbours import Neighbourhood, neighbourhood
-from selfreg_ray.methods.target_scores import NEIGHBOUR_AGREEMENT, SCORED_IMAGES, TargetScores
+from selfreg_ray.methods.target_scores import (
+    LABELLED_AGREEMENT,
+    NEIGHBOUR_AGREEMENT,
+    SCORED_IMAGES,
+    TargetScores,
+    uses_neighbours,
+)
 from selfreg_ray.seeds import code_version
 from selfreg_ray.spec.settings import Settings
 
@@ -38,14 +45,15 @@ _TELLING_IMAGES = 50
 class ClassifierMethod[C: ClassifierSettings](Method[C]):
     """Builds the classifier and its optimizer, and scores it. A subclass adds `step`.
 
-    `source` and `held_out` are the two parts of `data.source`. A batch of `source` goes through
-    `augment`, and then through `network`.
+    `source` holds the labelled images to train on, and `held_out` those of `data.source` that
+    score the result. A batch of `source` goes through `augment`, and then through `network`.
     """
 
     settings_type: ClassVar[type[Settings]] = ClassifierSettings
     roles: ClassVar[Mapping[str, Role]] = {
         "source": Role(labels="required"),
         "target": Role(required=False),
+        "labelled_target": Role(labels="required", required=False),
         "validation": Role(labels="required", required=False),
         "test": Role(labels="required", required=False),
     }
@@ -79,8 +87,17 @@ class ClassifierMethod[C: ClassifierSettings](Method[C]):
                 # A random head's first gradients would only damage pretrained features.
                 nn.init.zeros_(network.head.weight)
                 nn.init.zeros_(network.head.bias)
-        self._plain_source, self.held_out = context.split(self.for_scoring(labelled))
-        self.source = context.split(self.for_training(labelled))[0]
+        self.parts = parts = LabelledParts.of(context)
+        plain = self.for_scoring(parts.images)
+        self._plain_source, self.held_out = (
+            plain.subset(parts.source),
+            plain.subset(parts.held_source),
+        )
+        self._scored = {
+            LEFT_OUT_ACCURACY: plain.subset(parts.left_out).sample(MAX_HELD_OUT),
+            "labelled_target_accuracy": plain.subset(parts.held_target),
+        }
+        self.source = self.for_training(parts.images).subset(parts.training(settings.target_share))
         self.epoch_size = self.at_least_an_epoch(len(self.source))
         if settings.class_balance:
             self.source = self.source.balanced(settings.class_balance)
@@ -243,13 +260,14 @@ class ClassifierMethod[C: ClassifierSettings](Method[C]):
         """Of the first `count` target images, by the first trial's backbone as it starts."""
         context = self.context
         trunk = fixed_part(context.reference, 1, context.image_size, context.device).trunk
-        source = context.split(trunk.attach(context.labelled("source")))[0]
-        return neighbourhood(source, trunk.attach(target).sample(count))
+        parts = self.parts
+        source = trunk.attach(parts.images).subset(parts.training(context.reference.target_share))
+        return neighbourhood(source, trunk.attach(target).sample(count), parts.target_domain)
 
     def _scorer(self) -> TargetScores:
         """Neighbours need all the target's images. The other scores are of held-out ones."""
         target = self.context.data["target"]
-        if NEIGHBOUR_AGREEMENT in self.context.objectives:
+        if uses_neighbours(self.context.objectives):
             images = self.for_scoring(target).sample(SCORED_IMAGES)
             return TargetScores(images, self.neighbourhood(target, SCORED_IMAGES))
         return TargetScores(
@@ -258,6 +276,7 @@ class ClassifierMethod[C: ClassifierSettings](Method[C]):
 
     def labelled_scores(self) -> dict[str, float]:
         scores = {"source_accuracy": self.accuracy(self.held_out)}
+        scores |= {name: self.accuracy(images) for name, images in self._scored.items() if images}
         if "validation" in self.context.data:
             validation = self.for_scoring(self.context.labelled("validation"))
             scores["validation_accuracy"] = self.accuracy(validation)
@@ -269,8 +288,11 @@ class ClassifierMethod[C: ClassifierSettings](Method[C]):
         wanted = self.context.objectives
         if self._target_scores:
             logits, features = self.outputs(self._target_scores.images)
-            clustered = "class_ami" in wanted or NEIGHBOUR_AGREEMENT not in wanted
+            clustered = "class_ami" in wanted or not uses_neighbours(wanted)
             scores = self._target_scores(logits, features if clustered else None) | scores
+        if LABELLED_AGREEMENT in wanted:
+            right = scores["labelled_target_accuracy"]
+            scores[LABELLED_AGREEMENT] = scores[NEIGHBOUR_AGREEMENT] * math.sqrt(right)
         if not self._target_scores or "robust_accuracy" in wanted:
             view = View(["corrupted", code_version(colour, draws, geometry)], colour.corrupt)
             corrupted = self.accuracy_in(view)
@@ -297,11 +319,11 @@ class ClassifierMethod[C: ClassifierSettings](Method[C]):
             cause = "a backbone that is not pretrained needs many more steps, or another lr"
         return f"at chance on the source ({accuracy:.0%} right); {cause}"
 
-    def shift_source(self, offset: Tensor) -> None:
-        """Adds `offset` to the kept features of the source, for training and for scoring."""
+    def shift_source(self, offsets: Tensor) -> None:
+        """Adds a row of `offsets` to the kept features of each domain of the source."""
         for name in ("source", "held_out", "_plain_source"):
             images = getattr(self, name)
-            moved = dataclasses.replace(images.features, offset=offset.view(-1, 1, 1))
+            moved = dataclasses.replace(images.features, offsets=offsets[..., None, None])
             setattr(self, name, images.with_features(moved))
 
     def pictures(self) -> dict[str, Tensor]:
@@ -309,9 +331,18 @@ class ClassifierMethod[C: ClassifierSettings](Method[C]):
 
     @classmethod
     def objectives(cls, data: Mapping[str, Images]) -> Modes:
-        validation: Modes = {"validation_accuracy": "max"} if "validation" in data else {}
-        target = target_scores.OBJECTIVES if "target" in data else {}
-        return validation | cls.unlabelled_objectives() | target | {"source_accuracy": "max"}
+        few = data.get("labelled_target")
+        can_hold = few is not None and few.held(HELD_TARGET_SHARE, 0).any()
+        labelled = {
+            "validation_accuracy": "validation" in data,
+            "labelled_target_accuracy": can_hold,
+            LABELLED_AGREEMENT: can_hold and "target" in data,
+        }
+        found: Modes = {name: "max" for name, offered in labelled.items() if offered}
+        domains: Modes = {LEFT_OUT_ACCURACY: "max"} if len(data["source"].pixels.parts) > 1 else {}
+        if "target" in data:
+            found |= cls.unlabelled_objectives() | target_scores.OBJECTIVES
+        return found | domains | cls.unlabelled_objectives() | {"source_accuracy": "max"}
 
     @classmethod
     def unlabelled_objectives(cls) -> Modes:
@@ -323,12 +354,8 @@ class ClassifierMethod[C: ClassifierSettings](Method[C]):
         """Neighbours mean something only in the features of a pretrained backbone."""
         assert isinstance(settings, ClassifierSettings)
         offered = cls.objectives(data)
-        if (
-            NEIGHBOUR_AGREEMENT in offered
-            and settings.follows_backbone
-            and "validation" not in data
-        ):
-            return NEIGHBOUR_AGREEMENT
+        if "target" in data and settings.follows_backbone and "validation" not in data:
+            return LABELLED_AGREEMENT if LABELLED_AGREEMENT in offered else NEIGHBOUR_AGREEMENT
         return next(iter(offered))
 
     @classmethod

@@ -41,9 +41,16 @@ class Labeller(Model):
             for number, probability in zip(numbers.tolist(), probabilities.tolist(), strict=True)
         ]
 
-    def evaluate(self, images: Images, reference: Images | None) -> dict[str, float]:
+    def evaluate(self, images: Images, reference: Images | None) -> dict[str, Any]:
+        """A row of `confusion` counts what the images of one true class were taken for."""
         assert isinstance(images, LabelledImages)
-        return accuracies(self.outputs(images), images.labels)
+        logits, classes = self.outputs(images), self.config["classes"]
+        confusion = np.zeros((len(classes), len(classes)), int)
+        np.add.at(confusion, (images.labels, logits.argmax(1).numpy()), 1)
+        rows = enumerate(zip(classes, confusion, strict=True))
+        per_class = {name: float(row[n] / row.sum()) for n, (name, row) in rows if row.any()}
+        details = {"per_class": per_class, "classes": classes, "confusion": confusion.tolist()}
+        return accuracies(logits, images.labels) | details
 
 
 def at_chance(logits: Tensor, labels: np.ndarray) -> bool:

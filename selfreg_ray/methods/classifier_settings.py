@@ -82,6 +82,9 @@ class ClassifierSettings(AugmentSettings, BackboneSettings):
     class_balance: float = setting(
         0, "How far rare source classes are repeated; at 1 all are equally frequent.", ge=0, le=1
     )
+    target_share: float = setting(
+        0.25, "Share of the labelled training images that come from labelled_target.", ge=0, lt=1
+    )
     reject_chance: bool = setting(True, "Reject an epoch that is at chance on the source.")
 
     @classmethod

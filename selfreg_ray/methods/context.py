@@ -1,6 +1,7 @@
 """What the loop gives a method: its data and stages, and the batches of each step."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,7 +33,7 @@ def infer(function: Callable[[Tensor, Draws], Tensor], images: Images, workers: 
     """`function` of every image, on the CPU. Its draws are the same at every call."""
     size = inference_batch(images.pixels.shape[1])
     if images.features:
-        size = max(2**21 // images.features.views[0][0].size, 4)
+        size = max(2**21 // math.prod(images.features.views[0].shape[1:]), 4)
     batches = np.split(np.arange(len(images)), range(size, len(images), size))
     mine = {}
     with torch.no_grad():
@@ -61,6 +62,10 @@ class Context:
     objectives: list[str]
     stages: Mapping[str, Any]
     workers: Workers
+    # Whether this is the winner's last training, which learns from the held-out images too.
+    final: bool = False
+    # Whether other methods compete in this search, so that a metric must mean the same for all.
+    has_rivals: bool = False
 
     @property
     def device(self) -> torch.device:
@@ -74,7 +79,8 @@ class Context:
 
     def split[S: Images](self, images: S) -> tuple[S, S]:
         """The images to train on and those held out, the same for every trial."""
-        return images.split(self.holdout, self.search_seed)
+        training, held_out = images.split(self.holdout, self.search_seed)
+        return images if self.final else training, held_out
 
     def infer(self, function: Callable[[Tensor], Tensor], images: Images) -> Tensor:
         return infer(lambda batch, _: function(batch), images, self.workers)

@@ -45,6 +45,8 @@ class Method[S: Settings](nn.Module, ABC):
     roles: ClassVar[Mapping[str, Role]]
     # Whether the last epoch is the result, rather than the best one.
     keeps_last: ClassVar[bool] = False
+    # Set for a method that the others of a search are measured against, such as the probe.
+    baseline_name: ClassVar[str | None] = None
 
     model: Model
     # How many images make an epoch.
@@ -104,6 +106,11 @@ class Method[S: Settings](nn.Module, ABC):
     def baseline(cls, settings: Any) -> Variant | None:
         """What the finalists are compared with. It must report the same objectives."""
         return None
+
+    @classmethod
+    def baselines(cls, settings: Any) -> list[Variant]:
+        """In place of `baseline`, for a method that has several."""
+        return [variant] if (variant := cls.baseline(settings)) else []
 
     @classmethod
     def grace(cls, settings: Any) -> int:

@@ -18,7 +18,8 @@ from torch.nn import functional
 
 from selfreg_ray.data.draws import Draws
 from selfreg_ray.data.geometry import centre_crop
-from selfreg_ray.data.images import Features, Images
+from selfreg_ray.data.images import Features, Images, domains_of
+from selfreg_ray.data.joined import Stacked
 from selfreg_ray.data.shared import shared_array
 from selfreg_ray.methods import cutting, own_code
 from selfreg_ray.methods.backbones import Backbone, BackboneSettings, frozen_backbone, pooled
@@ -86,11 +87,21 @@ class Trunk(nn.Module):
 
     def attach[S: Images](self, images: S, views: Sequence[View] = (PLAIN,)) -> S:
         """`images`, from which `take` now gives this part's outputs for each view."""
-        images = images.with_features(None)
-        places = np.zeros(images.pixels.shape[0], np.int64)
-        places[images.rows] = np.arange(len(images))
-        arrays = [self._outputs(images, view) for view in views]
-        return images.with_features(Features(arrays, places))
+        places, domains = np.zeros(images.pixels.shape[0], np.int64), domains_of(images.pixels)
+        first_row, computed = 0, list[Images]()
+        for pixels in images.pixels.parts:
+            rows = images.rows - first_row
+            rows = rows[(rows >= 0) & (rows < pixels.shape[0])]
+            if 2 * len(rows) > pixels.shape[0]:
+                # Most of a set shares the features of all of it, whichever images it lacks.
+                rows = np.argsort(pixels.digests, kind="stable")
+            if len(rows):
+                places[first_row + rows] = sum(map(len, computed)) + np.arange(len(rows))
+                computed.append(Images(images.name, pixels, rows, None))
+            first_row += pixels.shape[0]
+        by_view = [[self._outputs(part, view) for part in computed] for view in views]
+        arrays = [parts[0] if len(parts) == 1 else Stacked(parts) for parts in by_view]
+        return images.with_features(Features(arrays, places, domains))
 
     def _outputs(self, images: Images, view: View) -> np.ndarray:
         device = self.normalise.mean.device

@@ -91,7 +91,7 @@ class Model(nn.Module):
         """One row for each image. A tensor under the key `image` is written to a file."""
         return [{self.output: row} for row in self(images).tolist()]
 
-    def evaluate(self, images: Images, reference: Images | None) -> dict[str, float]:
+    def evaluate(self, images: Images, reference: Images | None) -> dict[str, Any]:
         """Scores on `images`. `reference` is the labelled training set, where one is at hand."""
         raise InputError(f"a {self.type_name()} model has no score to compute")
 

@@ -7,6 +7,7 @@ import math
 import zlib
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -56,8 +57,8 @@ class Neighbourhood:
     # The probe's logits, and what they gain if the target's mean feature is moved to the source's.
     logits: Tensor
     centring: Tensor
-    # The target's mean feature less the source's.
-    shift: Tensor
+    # For each domain of the source, the target's mean feature less its own.
+    shifts: Tensor
     anchor: Tensor
 
     def scores(self, predicted: Tensor) -> dict[str, float]:
@@ -74,18 +75,31 @@ class Neighbourhood:
 _kept: dict[tuple[object, ...], Neighbourhood] = {}
 
 
-def neighbourhood(source: LabelledImages, target: Images) -> Neighbourhood:
-    """Both sets have the features of one whole backbone. A process keeps a few results."""
-    source = source.sample(PROBED_IMAGES)
+def neighbourhood(
+    source: LabelledImages, target: Images, target_domain: int | None = None
+) -> Neighbourhood:
+    """Both sets have the features of one whole backbone. A process keeps a few results.
+
+    `target_domain` is the domain of `source` that holds labelled target images, if one does.
+    """
+    source = source.subset(np.arange(len(source))[:: math.ceil(len(source) / PROBED_IMAGES)])
     known, asked = unit_features(source), unit_features(target)
-    key = tuple(zlib.crc32(part.data) for part in (known.numpy(), source.labels, asked.numpy()))
+    parts = known.numpy(), source.labels, source.domains, asked.numpy()
+    key = (*(zlib.crc32(part.data) for part in parts), target_domain)
     if key not in _kept:
-        weight, bias = fit_logistic(known, torch.from_numpy(source.labels), len(source.classes))
-        logits, shift = functional.linear(asked, weight, bias), asked.mean(0) - known.mean(0)
+        labels, domains = torch.from_numpy(source.labels), torch.from_numpy(source.domains)
+        shifts = known.new_zeros(len(source.pixels.parts), known.shape[1])
+        for domain in set(domains.tolist()) - {target_domain}:
+            shifts[domain] = asked.mean(0) - known[domains == domain].mean(0)
+        weight, bias = fit_logistic(known, labels, len(source.classes))
+        logits, centring = functional.linear(asked, weight, bias), -weight @ shifts[0]
+        if len(shifts) > 1:  # Domains move against each other, which changes the weights too.
+            moved = fit_logistic(known + shifts[domains], labels, len(source.classes))
+            centring = functional.linear(asked, *moved) - logits
         neighbours = nearest(asked, MOST_NEIGHBOURS)
         anchor = spread(logits.softmax(1), neighbours[:, : _ANCHOR[0]], _ANCHOR[1]).argmax(1)
-        scale = math.sqrt(len(shift))
-        _kept[key] = Neighbourhood(neighbours, logits, -weight @ shift, shift * scale, anchor)
+        scale = math.sqrt(known.shape[1])
+        _kept[key] = Neighbourhood(neighbours, logits, centring, shifts * scale, anchor)
         for old in list(_kept)[:-4]:
             del _kept[old]
     return _kept[key]

@@ -62,7 +62,7 @@ def model_type(name: str) -> type[Model]:
 
 def load_own(method: str | None, backbone: str | None) -> None:
     """Loads the code that the user has named, so that a model built from it can be opened."""
-    if method:
-        load_method(method)
+    for name in method.split(",") if method else ():
+        load_method(name)
     if backbone:
         own_code.allow_backbone(backbone)

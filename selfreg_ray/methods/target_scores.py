@@ -1,6 +1,7 @@
 """Scores a classifier on target images whose labels nobody has."""
 
 import math
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
@@ -12,9 +13,15 @@ from selfreg_ray.methods.neighbours import Neighbourhood
 
 SCORED_IMAGES = 5000
 NEIGHBOUR_AGREEMENT = "neighbour_agreement"
+# That score, times the root of the accuracy on held-out labelled target images.
+LABELLED_AGREEMENT = "labelled_agreement"
 OBJECTIVES: Modes = dict.fromkeys(
     ("bnm", "scaled_bnm", "im", "class_ami", NEIGHBOUR_AGREEMENT), "max"
 )
+
+
+def uses_neighbours(objectives: Collection[str]) -> bool:
+    return NEIGHBOUR_AGREEMENT in objectives or LABELLED_AGREEMENT in objectives
 
 
 class TargetScores:

@@ -7,6 +7,7 @@ import torch
 from pydantic import BaseModel
 
 from selfreg_ray.methods.registry import load_method
+from selfreg_ray.spec.load import parse_yaml
 from selfreg_ray.spec.ranges import holds
 from selfreg_ray.spec.schema import Data, Resources, Search
 from selfreg_ray.spec.settings import Settings, declared
@@ -18,12 +19,17 @@ STARTING_TRIALS = 40
 def flow(value: Any) -> str:
     """A value as one line of YAML."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {flow(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{flow(key)}: {flow(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(flow, value))}]"
-    if isinstance(value, str) and value.replace(".", "_").isidentifier():
+    if isinstance(value, str) and value.replace(".", "_").isidentifier() and _is_text(value):
         return value
     return json.dumps(value, ensure_ascii=False)
+
+
+def _is_text(word: str) -> bool:
+    """YAML reads words such as `null` and `true` as other values, unless they are quoted."""
+    return parse_yaml(word) == word
 
 
 def template(name: str, has_gpu: bool | None = None) -> str:

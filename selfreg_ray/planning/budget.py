@@ -1,9 +1,11 @@
 """Shares a search's trainings and time between its trials and their confirmation."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from selfreg_ray.planning import baselines
 from selfreg_ray.planning.ledger import Ledger
 from selfreg_ray.planning.preparation import PreparedSearch
 from selfreg_ray.planning.rungs import SHARES
@@ -18,7 +20,7 @@ _SLACK = 1.15
 
 
 class Design(NamedTuple):
-    """What confirmation trains: so many trials, and the baseline if any, on so many seeds."""
+    """What confirmation trains: so many trials, and any baselines, on so many seeds."""
 
     finalists: int
     seeds: int
@@ -26,15 +28,23 @@ class Design(NamedTuple):
 
 
 def design(search: PreparedSearch, allowed: float, complete: int) -> Design:
-    """The most that fits into `allowed` trainings. Seeds count for more than a third contender."""
-    limits, baseline = search.spec.search, int(bool(search.method.baseline(search.reference)))
-    groups = min(limits.confirm + 1, complete) + baseline
-    if not limits.confirm or len(search.objectives) > 1 or groups < 2 or not complete:
+    """The most that fits into `allowed` trainings. Seeds count for more than further finalists."""
+    limits, others = search.spec.search, baselines.expected(search)
+    paid = sum(not baselines.is_free(settings) for settings in others)
+    least, most = (1 if others else 2), min(limits.confirm + 1, complete)
+    if not limits.confirm or len(search.objectives) > 1 or most < least:
         return Design(0, 0, 0)
-    fitting = math.floor(min(allowed + 1e-6, groups * limits.confirm_seeds))
-    groups = max(fitting // limits.confirm_seeds, 2)
+    fitting = math.floor(min(allowed + 1e-6, (most + paid) * limits.confirm_seeds))
+    groups = max(fitting // limits.confirm_seeds, least + paid)
     seeds = min(limits.confirm_seeds, fitting // groups)
-    return Design((groups - baseline) * bool(seeds), seeds, groups * seeds)
+    return Design((groups - paid) * bool(seeds), seeds, groups * seeds)
+
+
+def _unseen_share(search: PreparedSearch) -> float:
+    """The test images that no trial reads, as a share of those that trials do."""
+    read = {found.images: found.count for k, found in search.fingerprints.items() if k != "test"}
+    test = search.fingerprints.get("test")
+    return test.count / max(sum(read.values()), 1) if test and test.images not in read else 0
 
 
 class Budget:
@@ -46,8 +56,11 @@ class Budget:
         self._by_trial: dict[str, float] = {}
         self.committed = 0.0
         self._least_cost: float | None = None
-        # The trial that has come furthest tells the speed best: its position, and its seconds.
-        self._furthest: tuple[float, float] | None = None
+        # For each method, the trial that has come furthest tells the speed best. These are its
+        # position, and the seconds that a whole training takes at its pace.
+        self._furthest: dict[str, tuple[float, float]] = {}
+        self._most_setup = 0.0
+        self._unseen = _unseen_share(search)
         self._designs: dict[float, Design] = {}
 
     def count(self, trial: Record) -> None:
@@ -58,13 +71,16 @@ class Budget:
         self._by_trial[trial.id] = epochs
         if trial.state == "paused":
             self._least_cost = min(self._least_cost or math.inf, trial.position / self._epochs)
-        if trial.position and (not self._furthest or trial.position >= self._furthest[0]):
-            self._furthest = trial.position, trial.seconds
+        if trial.position and trial.position >= self._furthest.get(trial.method, (0, 0))[0]:
+            pace = (trial.seconds - trial.setup_seconds) / trial.position
+            epochs = self._search.references[trial.method].epochs
+            self._furthest[trial.method] = trial.position, pace * epochs
+        self._most_setup = max(self._most_setup, trial.setup_seconds)
 
     @property
     def training_seconds(self) -> float:
-        """0 until a trial has reported."""
-        return self._furthest[1] / self._furthest[0] * self._epochs if self._furthest else 0
+        """Of the slowest method, and 0 until a trial has reported."""
+        return max((seconds for _, seconds in self._furthest.values()), default=0)
 
     @property
     def least_cost(self) -> float:
@@ -86,6 +102,26 @@ class Budget:
             self._designs[allowed] = design(self._search, allowed, most)
         return self._designs[allowed]
 
+    def for_baselines(self, slots: int) -> tuple[int, float]:
+        """The trials that each baseline gets, and the trainings that all of those come to."""
+        limits = self._limits
+        if not limits.budget and not limits.time:
+            least = baselines.cost(baselines.LEAST_TRIALS) * self._tunable
+            return self._baseline_trials(max(baselines.SHARE * self.committed, least + 1e-9))
+        allowed = limits.budget or math.inf
+        if limits.time:
+            in_time = limits.time * slots / self.training_seconds if self.training_seconds else 0
+            allowed = min(allowed, in_time)
+        return self._baseline_trials(baselines.SHARE * allowed * bool(self.reserved(slots).seeds))
+
+    @functools.cached_property
+    def _tunable(self) -> int:
+        return baselines.tunable(self._search)
+
+    def _baseline_trials(self, allowed: float) -> tuple[int, float]:
+        count = baselines.count_within(allowed / self._tunable) if self._tunable else 0
+        return count, self._tunable * baselines.cost(count)
+
     def for_confirmation(self, slots: int) -> float:
         """The trainings that confirmation may take, now that the trials have ended."""
         limits, share = self._limits, self._limits.confirm_share
@@ -101,22 +137,30 @@ class Budget:
         return allowed
 
     def seconds_in_all(self) -> float:
-        """Until all training must have ended."""
-        limit = self._limits.time or math.inf
-        return limit * (1 - CLOSING[0]) - CLOSING[1] - self._ledger.elapsed
+        """Until confirmation must have ended. A final training and the test scores follow it."""
+        return self._seconds_until_scoring() - _SLACK * self.training_seconds * self._search.refits
+
+    def _seconds_until_scoring(self) -> float:
+        # The test images will need features, at the rate that the others got theirs.
+        closing = CLOSING[1] + self._most_setup * self._unseen
+        return (self._limits.time or math.inf) * (1 - CLOSING[0]) - closing - self._ledger.elapsed
 
     def seconds_for_trials(self, slots: int) -> float:
-        turns = math.ceil(self.reserved(slots).trainings / slots)
+        turns: float = math.ceil(self.reserved(slots).trainings / slots)
+        turns += self.for_baselines(slots)[1] / slots if self._limits.time else 0
         return self.seconds_in_all() - turns * self.training_seconds
 
     def work_for_trials(self, slots: int) -> float:
-        limit = self._limits.budget or math.inf
-        return limit - self.reserved(slots).trainings - self.committed
+        if not self._limits.budget:
+            return math.inf
+        later = self.reserved(slots).trainings + self.for_baselines(slots)[1] + self._search.refits
+        return self._limits.budget - later - self.committed
 
     def deadline(self, record: Record, slots: int) -> float:
         """The time by the clock at which a job of this record must stop."""
         confirming = self._ledger.manifest.phase != "search"
         left = self.seconds_in_all() if confirming else self.seconds_for_trials(slots)
+        left = self._seconds_until_scoring() if record.kind == "final" else left
         return self._ledger.now + left * (STAGE_SHARE if record.kind == "stage" else 1)
 
     def is_last_call(self, trials: list[Record], next_cost: float, slots: int) -> bool:

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 
 from selfreg_ray.errors import InputError
+from selfreg_ray.methods import own_code
 from selfreg_ray.planning.predictor import observed, ranks
 from selfreg_ray.planning.preparation import PreparedSearch
 from selfreg_ray.planning.rungs import Rungs
 from selfreg_ray.results.ranking import ranked
 from selfreg_ray.results.run import StoredRun
+from selfreg_ray.spec.joint import METHOD
 from selfreg_ray.spec.ranges import canonical
+from selfreg_ray.spec.schema import Spec
 from selfreg_ray.spec.space import Params, Space
 from selfreg_ray.store.records import Hint, Manifest, Observation, Record
 
@@ -17,20 +20,22 @@ MOST_HINTS = 3
 MOST_OBSERVATIONS = 600
 
 
-def require_same_method(earlier: StoredRun, method: str) -> None:
-    if earlier.manifest.spec.method.split(":")[-1] != method.split(":")[-1]:
-        raise InputError(f"--from: that run used {earlier.manifest.spec.method}, not {method}")
+def require_same_method(earlier: StoredRun, spec: Spec) -> None:
+    theirs, ours = earlier.manifest.spec.method_names, spec.method_names
+    if set(theirs).isdisjoint(ours):
+        raise InputError(f"--from: that run used {' and '.join(theirs)}, not {' or '.join(ours)}")
 
 
 def inherit(manifest: Manifest, earlier: Sequence[StoredRun], search: PreparedSearch) -> None:
     """Only ranks are taken over, so the runs may have had other data and other objectives."""
     best: list[tuple[int, Params]] = []
     for run in earlier:
-        require_same_method(run, search.spec.method)
-        order = sorted(ranked(run.trials), key=lambda trial: trial.id != run.manifest.winner)
+        require_same_method(run, search.spec)
+        trials = [t for t in run.trials if own_code.short(t.method) in search.spec.method_names]
+        order = sorted(ranked(trials), key=lambda trial: trial.id != run.manifest.winner)
         best += enumerate(_nearest(trial, search.space) for trial in order[:MOST_HINTS])
         rungs = Rungs.of(run.manifest.spec)
-        seen = [(at, score, trial) for trial in run.trials for at, score in observed(trial, rungs)]
+        seen = [(at, score, trial) for trial in trials for at, score in observed(trial, rungs)]
         if not seen:
             continue
         found = [
@@ -51,4 +56,5 @@ def inherit(manifest: Manifest, earlier: Sequence[StoredRun], search: PreparedSe
 
 
 def _nearest(trial: Record, space: Space) -> Params:
-    return space.draw(lambda name, dimension: dimension.nearest(trial.settings.get(name)))
+    values = trial.settings | {METHOD: own_code.short(trial.method)}
+    return space.draw(lambda name, dimension: dimension.nearest(values.get(name)))

@@ -36,7 +36,7 @@ def store(run: Folder, record: Record, report: Report) -> None:
             run.write(name, report.files[name])
             del report.files[name]
     if isinstance(report, Trained):
-        if report.epoch and report.pictures and not record.group:
+        if report.epoch and report.pictures and record.kind != "confirmation":
             events.write_pictures(run, record, report.epoch, report.pictures)
         report.pictures = {}
 
@@ -129,8 +129,10 @@ class Ledger:
     def close(self) -> None:
         """Drops the weights that were kept only to be scored."""
         self._trim(audited=0)
+        results = {self.manifest.winner, self.manifest.final}
         for record in self.records.values():
-            if record.group and record.weights:
+            only_compared = record.kind not in ("trial", "stage") and record.id not in results
+            if only_compared and record.weights:
                 self._drop_weights(record)
         self.folder.save_index(self.records.values())
         self.remove_unnamed()
@@ -146,6 +148,8 @@ class Ledger:
         broken = sorted((t for t in held if not t.usable), key=lambda trial: -trial.gain)
         names = {trial.id for trial in kept + broken[: search.keep]}
         names |= {self.manifest.winner or "", self.manifest.defaults or ""}
+        # The best of each method may yet win as a baseline, and can be exported in any case.
+        names |= {*{trial.method: trial.id for trial in reversed(ranked(held))}.values()}
         for trial in held:
             if trial.weights and trial.id not in names:
                 self._drop_weights(trial)

@@ -41,7 +41,7 @@ def find_losses(ledger: Ledger) -> Losses:
     sizes = folder.sizes("checkpoints") | folder.sizes("backbones")
     lost, trunks = {}, {}
     # The winner comes last, so that it is the one to be trained again for a lost trunk.
-    for record in sorted(ledger.records.values(), key=lambda r: r.id == ledger.manifest.winner):
+    for record in sorted(ledger.records.values(), key=lambda r: r.id == ledger.manifest.result):
         if not record.weights:
             continue
         if not (header := whole_header(folder, record.weights, sizes.get(record.weights))):

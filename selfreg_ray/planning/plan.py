@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from selfreg_ray.errors import Damaged, InputError, SearchError, Stranded
 from selfreg_ray.notices import Notice, notify
-from selfreg_ray.planning import phases, stages
+from selfreg_ray.planning import baselines, phases, stages
 from selfreg_ray.planning.capacity import Capacity
 from selfreg_ray.planning.ledger import Ledger, without_secrets
 from selfreg_ray.planning.preparation import PreparedSearch
@@ -248,15 +248,14 @@ class Plan:
     def _ready(self) -> Job | None:
         run, records = self.ledger.folder.url, self.ledger.records
         if self._to_score and self._is_overdue():
-            needed = {self.manifest.winner, *self.active}
+            needed = {self.manifest.winner, self.manifest.result, *self.active}
             self._scored |= self._to_score.keys() - needed
             self._to_score = {k: v for k, v in self._to_score.items() if k in needed}
         for name, embedding in self._to_score.items():
             if name not in self.active and self.troubles.may_start(records[name]):
                 share = self.capacity.share(records[name])
-                return self.search.job(
-                    records[name], run, {}, share, scoring=True, embedding=embedding
-                )
+                more = {"embedding": embedding, "analysis": name == self.manifest.result}
+                return self.search.job(records[name], run, {}, share, scoring=True, **more)
         for record in [r for r in self.open.values() if r.id not in self.active]:
             staged = {name: records[stage] for name, stage in record.stages.items()}
             broken = [s for s in staged.values() if s.finished and s.state != "complete"]
@@ -344,6 +343,17 @@ class Plan:
                 self.ledger.save_manifest()
             self.ledger.save(record)
 
+    def _tune_baselines(self) -> None:
+        count = self.trials.budget.for_baselines(max(self.slots, 1))[0]
+        records = baselines.next_trainings(self.search, self.ledger, count)
+        self._enter(records)
+        self.open |= {record.id: record for record in records if record.kind != "stage"}
+        if not self.open:
+            for record in self.ledger.records.values():
+                if record.state == "paused":
+                    self.trials.stop(record, "a baseline's trials are short")
+            self.manifest.phase = "confirmation"
+
     def _advance(self) -> None:
         manifest, trials = self.manifest, self.ledger.trials
         if manifest.phase == "search":
@@ -356,12 +366,16 @@ class Plan:
                 raise SearchError(why_none(trials) + details * bool(self.trials.states["failed"]))
             allowed = self.trials.budget.for_confirmation(max(self.slots, 1))
             phases.choose_finalists(self.search, self.ledger, allowed)
-            manifest.phase = "confirmation"
+            manifest.phase = "baselines" if manifest.finalists else "confirmation"
+        elif manifest.phase == "baselines":
+            self._tune_baselines()
         elif manifest.phase == "confirmation":
             self._enter(phases.confirmation_runs(self.search, self.ledger, max(self.slots, 1)))
             if not self.open:
-                phases.fix_winner(self.ledger)
+                phases.fix_winner(self.search, self.ledger)
                 manifest.phase = "test"
+        elif final := phases.final_training(self.search, self.ledger):
+            self._enter(final)
         else:
             wanted = phases.to_score(self.ledger)
             self._to_score = {name: wanted[name] for name in wanted if name not in self._scored}

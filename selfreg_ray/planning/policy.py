@@ -3,6 +3,7 @@
 Every trial pauses at each rung. A free slot first goes to a trial that has earned the next one.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from selfreg_ray.planning.predictor import Predictor, ranks
@@ -19,31 +20,31 @@ class Policy:
         self._rungs, self._predictor = rungs, predictor
         self.paused: dict[str, Record] = {}
         # For each rung: the score of each trial that has reached it, and those that went on.
-        self._arrived: list[dict[str, Score]] = [{} for _ in range(len(rungs))]
-        self._promoted: list[set[str]] = [set() for _ in range(len(rungs))]
-        self._at: dict[str, int] = {}
+        # Methods learn at different paces, so each has rungs of its own.
+        self._arrived: dict[tuple[int, str], dict[str, Score]] = defaultdict(dict)
+        self._promoted: dict[tuple[int, str], set[str]] = defaultdict(set)
+        self._at: dict[str, tuple[int, str]] = {}
 
     def tell(self, trial: Record) -> None:
         """Called whenever a trial's state changes."""
         scores = self._rungs.scores(trial)
-        self._at[trial.id] = len(scores) - 1
+        self._at[trial.id] = len(scores) - 1, trial.method
         for rung, score in enumerate(scores):
-            self._arrived[rung][trial.id] = score
+            self._arrived[rung, trial.method][trial.id] = score
             if rung < len(scores) - 1 or trial.state not in ("paused", "pruned", "rejected"):
-                self._promoted[rung].add(trial.id)
+                self._promoted[rung, trial.method].add(trial.id)
         self.paused.pop(trial.id, None)
         if trial.state == "paused":
             self.paused[trial.id] = trial
 
     def promotion(self, affordable: Callable[[Record], bool]) -> Record | None:
         """A paused trial that should go on, or None if a new one should start."""
-        for rung in reversed(range(len(self._rungs))):
-            scores = self._arrived[rung]
+        for rung, scores in sorted(self._arrived.items(), reverse=True):
             waiting = [t for t in self.paused.values() if self._at[t.id] == rung and affordable(t)]
             if not waiting:
                 continue
             best = max(waiting, key=lambda trial: scores[trial.id])
-            enough = len(scores) >= LEADS_AMONG or rung == len(self._rungs) - 1
+            enough = len(scores) >= LEADS_AMONG or rung[0] == len(self._rungs) - 1
             if enough and best.id == max(scores, key=scores.__getitem__):
                 return best
             promoted = len(self._promoted[rung])
@@ -59,19 +60,21 @@ class Policy:
 
         def standing(trial: Record) -> tuple[int, Score]:
             rung = self._at[trial.id]
-            return rung, self._arrived[rung][trial.id]
+            return rung[0], self._arrived[rung][trial.id]
 
         return sorted(
-            (t for t in self.paused.values() if self._at[t.id] >= 0), key=standing, reverse=True
+            (t for t in self.paused.values() if self._at[t.id][0] >= 0), key=standing, reverse=True
         )
 
     def hopeless(self, most: int, spared: str | None) -> Iterator[Record]:
         """The paused trials past the number `most`: those that rank lowest on their own rungs."""
         if len(self.paused) <= most:
             return
-        shares = [
-            dict(zip(at, ranks([*at.values()]), strict=True)) if at else {} for at in self._arrived
-        ]
+        shares = {
+            (rung, name): share
+            for rung, scores in self._arrived.items()
+            for name, share in zip(scores, ranks([*scores.values()]), strict=True)
+        }
         others = [trial for trial in self.paused.values() if trial.id != spared]
-        others.sort(key=lambda trial: shares[self._at[trial.id]].get(trial.id, 0))
+        others.sort(key=lambda trial: shares.get((self._at[trial.id], trial.id), 0))
         yield from others[: len(self.paused) - most]

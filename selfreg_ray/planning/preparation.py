@@ -1,9 +1,9 @@
 """Everything that is checked, and decoded, before Ray starts."""
 
+import dataclasses
 import functools
 import importlib.metadata
 import platform
-import random
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,24 +11,31 @@ from typing import Any
 
 import selfreg_ray
 import selfreg_ray.data
-from selfreg_ray import methods, training
+import selfreg_ray.methods
+import selfreg_ray.training
 from selfreg_ray.data.images import Images
 from selfreg_ray.data.overlap import without_overlap
 from selfreg_ray.data.roles import fingerprint, open_roles, publish
 from selfreg_ray.data.summary import SetSummary, sample_sheet, unread_images
 from selfreg_ray.errors import InputError
 from selfreg_ray.methods import Method, Role, Settings, Variant, own_code
+from selfreg_ray.methods.labelled import LEFT_OUT_ACCURACY
 from selfreg_ray.methods.registry import load_method
 from selfreg_ray.methods.weights import content_digest
+from selfreg_ray.planning.objectives import chosen_objectives, offered
 from selfreg_ray.seeds import code_version, digest
+from selfreg_ray.spec.joint import METHOD, space_of
+from selfreg_ray.spec.ranges import holds
 from selfreg_ray.spec.schema import Data, Spec
-from selfreg_ray.spec.settings import hint
+from selfreg_ray.spec.settings import declared
 from selfreg_ray.spec.space import Params, Space
 from selfreg_ray.store import exchange
 from selfreg_ray.store.files import Folder
 from selfreg_ray.store.records import Fingerprint, Manifest, Objective, Record
 from selfreg_ray.training.job import Job
 
+# The packages whose code decides a stage's result.
+_CODE = (selfreg_ray.methods, selfreg_ray.training, selfreg_ray.data)
 _LIBRARIES = ("torch", "timm", "ray", "optuna", "numpy", "pillow", "scikit-learn")
 
 
@@ -42,27 +49,59 @@ class PreparedSearch:
     """A spec that has been held against its method and its data."""
 
     spec: Spec
-    method: type[Method[Any]]
-    source: str | None
+    # By their names in the spec: each method, and the text of its file if it is the user's own.
+    methods: dict[str, type[Method[Any]]]
+    method_sources: dict[str, str | None]
     backbone_sources: dict[str, str | None]
     # Digests of the user's own code and weights.
     code: dict[str, str]
     space: Space
-    # The paper's values, or as near to them as the space allows.
-    first: Params
-    # The user's own configurations, which follow it.
+    # For each method the paper's values, or as near to them as the space allows.
+    starts: list[Params]
+    # The user's own configurations, which follow them.
     own_first: list[Params]
     objectives: list[Objective]
     data: dict[str, Images]
     fingerprints: dict[str, Fingerprint]
+    test_images: int | None
     notes: list[str]
     # As they were read, with the test set, which the cache so keeps until it is scored.
     _every_set: dict[str, Images]
     _adopted: dict[tuple[str, str], str] = field(default_factory=dict)
 
     @functools.cached_property
+    def references(self) -> dict[str, Settings]:
+        """The settings of each method's first trial."""
+        return {self.method_of(params): self.space.settings(params) for params in self.starts}
+
+    @property
     def reference(self) -> Settings:
-        return self.space.settings(self.first)
+        """Those of the longest first trial, which is the unit of a budget."""
+        return max(self.references.values(), key=lambda settings: settings.epochs)
+
+    @property
+    def refits(self) -> bool:
+        if len(self.objectives) > 1:
+            return False
+        withheld = "labelled_target" in self.data or self.objectives[0].name == LEFT_OUT_ACCURACY
+        return withheld if self.spec.search.refit is None else self.spec.search.refit
+
+    def method_of(self, params: Params) -> str:
+        if len(self.methods) == 1:
+            return self.spec.methods[0]
+        return self.spec.methods[self.spec.method_names.index(params[METHOD])]
+
+    def baselines(self, params: Params) -> list[Variant]:
+        """What a configuration is compared with, apart from baselines that compete as trials."""
+        method = self.method_of(params)
+        competing = {kind.baseline_name for kind in self.methods.values()}
+        return [
+            dataclasses.replace(variant, method=variant.method or method)
+            for variant in self.methods[method].baselines(self.space.settings(params))
+            if variant.name not in competing
+            if self.objectives[0].name
+            in offered(self.method_named(variant.method or method), self.data)
+        ]
 
     def summaries(self) -> dict[str, SetSummary]:
         return {role: SetSummary.of(images) for role, images in self._every_set.items()}
@@ -85,6 +124,7 @@ class PreparedSearch:
             space=self.space.describe(),
             objectives=self.objectives,
             data=self.fingerprints,
+            test_images=self.test_images,
             versions=versions(),
             notes=self.notes,
             code=self.code,
@@ -93,13 +133,15 @@ class PreparedSearch:
         )
 
     def method_named(self, name: str) -> type[Method[Any]]:
-        return self.method if name == self.spec.method else load_method(name)
+        return self.methods.get(name) or load_method(name)
 
-    def records(self, settings: Settings, method: str | None = None, **fields: Any) -> list[Record]:
+    def trial_records(self, params: Params, name: str) -> list[Record]:
+        settings, method = self.space.settings(params), self.method_of(params)
+        return self.records(settings, method, id=name, kind="trial", params=params)
+
+    def records(self, settings: Settings, method: str, **fields: Any) -> list[Record]:
         """A new record, last, after those of the stages that it needs."""
-        method = method or self.spec.method
-        method_type = self.method_named(method)
-        reference = self.reference if method == self.spec.method else settings
+        method_type, reference = self.method_named(method), self.references.get(method, settings)
         stages = {
             variant.name: self._stage(variant, method)
             for variant in method_type.stages(settings, reference)
@@ -119,21 +161,24 @@ class PreparedSearch:
     def job(
         self, record: Record, run: str, stages: dict[str, str], gpus: float, **scoring: Any
     ) -> Job:
-        own = record.method == self.spec.method
+        known = self.references if record.kind == "stage" else self._all_references
+        reference = known.get(record.method)
         return Job(
             record=record.model_copy(deep=True),
             run=run,
             data=self.spec.data if scoring else self._training_data(),
             fingerprints=self.fingerprints,
             search_seed=self.spec.search.seed,
-            reference=self.reference.model_dump(mode="json") if own else record.settings,
+            reference=reference.model_dump(mode="json") if reference else record.settings,
             stages=stages,
-            method_source=self.source if own else own_code.read_source(record.method),
+            method_source=self.method_sources.get(record.method)
+            or own_code.read_source(record.method),
             backbone_sources=self.backbone_sources,
             resources=self.spec.resources,
             gpus=gpus,
             checkpoint_every=self.spec.search.checkpoint_every,
             patience=self.spec.search.patience,
+            has_rivals=len(self.methods) > 1,
             **scoring,
         )
 
@@ -143,6 +188,12 @@ class PreparedSearch:
             if stage.kind == "stage":
                 settings = self.method_named(stage.method).settings_type(**stage.settings)
                 self._adopted[stage.method, settings.model_dump_json()] = stage.id
+
+    @functools.cached_property
+    def _all_references(self) -> dict[str, Settings]:
+        """Baselines too are scored by what the first trial has, such as its backbone."""
+        variants = [variant for params in self.starts for variant in self.baselines(params)]
+        return {str(variant.method): variant.settings for variant in variants} | self.references
 
     def _training_data(self) -> Data:
         return self.spec.data.model_copy(update={"test": None})
@@ -155,9 +206,9 @@ class PreparedSearch:
         settings = variant.settings.model_dump(mode="json")
         key = digest(
             own_code.short(method),
-            [code_version(methods, training, selfreg_ray.data), _own_versions(method, settings)],
+            [code_version(*_CODE), _own_versions([method], settings)],
             {name: value for name, value in settings.items() if not _is_own_file(name, value)},
-            self.reference.model_dump(mode="json") if method == self.spec.method else None,
+            self.references[method].model_dump(mode="json") if method in self.methods else None,
             {r: [self.fingerprints[r].model_dump(), used[r].content_key()] for r in used},
             [data.image_size, data.load_size, data.holdout, self.spec.search.seed],
             self.spec.resources.workers,
@@ -181,11 +232,13 @@ def _is_own_file(name: str, value: Any) -> bool:
     return is_weights or (name.endswith("backbone") and own_code.is_own(value))
 
 
-def _own_versions(method: str, params: Mapping[str, Any]) -> dict[str, str]:
+def _own_versions(methods: list[str], params: Mapping[str, Any]) -> dict[str, str]:
     """Digests of the user's code and weights that these values or choices name."""
     found = {}
-    if own_code.is_own(method):
-        found["method"] = own_code.version(method, own_code.read_source(method))
+    for number, method in enumerate(methods):
+        if own_code.is_own(method):
+            version = own_code.version(method, own_code.read_source(method))
+            found[f"method[{number}]" if number else "method"] = version
     for name, given in params.items():
         for number, value in enumerate(_choices(given)):
             if _is_own_file(name, value):
@@ -209,13 +262,45 @@ def prepare(spec: Spec, label: str) -> PreparedSearch:
 
 
 def _prepare(spec: Spec) -> PreparedSearch:
-    source = own_code.read_source(spec.method)
+    sources = {name: own_code.read_source(name) for name in spec.methods}
     backbones = {name: own_code.read_source(name) for name in own_backbones(spec.params)}
     for name, text in backbones.items():
         own_code.allow_backbone(name, text)
-    method = load_method(spec.method, source)
+    methods = {name: load_method(name, source) for name, source in sources.items()}
+    space = search_space(spec, list(methods.values()))
+    starts = space.starts()
+    try:
+        own_first = [space.completed(given) for given in spec.search.first]
+    except InputError as error:
+        raise InputError(f"search.first: {error}") from None
+    first = list(zip(methods.values(), map(space.settings, starts), strict=True))
+    every_set = open_roles(spec.data, _checked_roles(spec, first))
+    fingerprints = {role: fingerprint(images) for role, images in every_set.items()}
+    data, overlaps = without_overlap(every_set)
+    # The test set has been checked now, rather than after days of search, and is set apart.
+    tested = data.pop("test", None)
+    return PreparedSearch(
+        spec=spec,
+        methods=methods,
+        method_sources=sources,
+        backbone_sources=backbones,
+        code=_own_versions(spec.methods, spec.params),
+        space=space,
+        starts=starts,
+        own_first=own_first,
+        objectives=chosen_objectives(spec, first, data),
+        data=data,
+        fingerprints=fingerprints,
+        test_images=len(tested) if tested else None,
+        notes=[*_notes(spec, every_set), *overlaps],
+        _every_set=every_set,
+    )
 
-    def check(settings: Settings) -> None:
+
+def search_space(spec: Spec, methods: list[type[Method[Any]]]) -> Space:
+    """`methods` are the spec's, in its order."""
+
+    def check(method: type[Method[Any]], settings: Settings) -> None:
         method.check(settings, spec.data.image_size)
         for batch in [settings, *(stage.settings for stage in method.stages(settings, settings))]:
             if batch.batch_size % spec.resources.workers:
@@ -224,50 +309,27 @@ def _prepare(spec: Spec) -> PreparedSearch:
                     f"{spec.resources.workers} workers; make it a multiple"
                 )
 
-    space = Space(method.settings_type, spec.params, spec.constraints, check)
-    first = space.defaults()
-    if space.problem(first):
-        first = space.unseen(set(), random.Random(0)) or {}
-    try:
-        own_first = [space.completed(given) for given in spec.search.first]
-    except InputError as error:
-        raise InputError(f"search.first: {error}") from None
-    roles = _roles(method, space.settings(first))
-    for role in spec.data.sources.keys() - roles.keys():
-        raise InputError(f"data.{role}: {spec.method} does not read it; remove it")
-    for role in sorted(roles.keys() - spec.data.sources.keys()):
-        if roles[role].required:
-            raise InputError(
-                f"data.{role} is missing; add it. {Data.model_fields[role].description}"
-            )
-    every_set = open_roles(spec.data, roles)
-    fingerprints = {role: fingerprint(images) for role, images in every_set.items()}
-    data, overlaps = without_overlap(every_set)
-    notes = [*_notes(spec, every_set), *overlaps]
-    # The test set has been checked now, rather than after days of search, and is set apart.
-    data.pop("test", None)
-    offered = method.objectives(data)
-    names = list(dict.fromkeys(spec.search.objective)) or [
-        method.default_objective(data, space.settings(first))
-    ]
-    for name in set(names).difference(offered):
-        raise InputError(f"search.objective: no '{name}' with this data; {hint(name, offered)}")
-    objectives = [Objective(name=name, mode=offered[name]) for name in names]
-    return PreparedSearch(
-        spec=spec,
-        method=method,
-        source=source,
-        backbone_sources=backbones,
-        code=_own_versions(spec.method, spec.params),
-        space=space,
-        first=first,
-        own_first=own_first,
-        objectives=objectives,
-        data=data,
-        fingerprints=fingerprints,
-        notes=notes,
-        _every_set=every_set,
-    )
+    rules = [(method.settings_type, functools.partial(check, method)) for method in methods]
+    return space_of(dict(zip(spec.method_names, rules, strict=True)), spec.params, spec.constraints)
+
+
+def _checked_roles(spec: Spec, first: list[tuple[type[Method[Any]], Settings]]) -> dict[str, Role]:
+    """Every set that any of the methods reads, with labels if any of them wants those."""
+    roles: dict[str, Role] = {}
+    for name, (method, settings) in zip(spec.method_names, first, strict=True):
+        for key, role in roles_of(method, settings).items():
+            if role.required and key not in spec.data.roles:
+                needs = f", which {name} needs," if len(first) > 1 else ""
+                raise InputError(
+                    f"data.{key}{needs} is missing; add it. {Data.model_fields[key].description}"
+                )
+            if key not in roles or roles[key].labels == "never" or role.labels == "required":
+                roles[key] = role
+    for key in spec.data.roles:
+        if key not in roles:
+            who = "no method reads" if len(first) > 1 else f"{spec.method} does not read"
+            raise InputError(f"data.{key}: {who} it; remove it")
+    return roles
 
 
 def own_backbones(params: Mapping[str, Any]) -> list[str]:
@@ -275,13 +337,29 @@ def own_backbones(params: Mapping[str, Any]) -> list[str]:
     return [name for value in given for name in _choices(value) if own_code.is_own(name)]
 
 
-def _roles(method: type[Method[Any]], settings: Settings) -> dict[str, Role]:
+def roles_of(method: type[Method[Any]], settings: Settings) -> dict[str, Role]:
     """The sets that a method reads, and those that only its stages do."""
     roles = dict(method.roles)
     for stage in method.stages(settings, settings):
         if stage.method:
-            roles = _roles(load_method(stage.method), stage.settings) | roles
+            roles = roles_of(load_method(stage.method), stage.settings) | roles
     return {key: roles[key] for key in roles if key != "test" or key in method.roles}
+
+
+def alone(spec: Spec, name: str, method: type[Method[Any]], values: Params) -> dict[str, Any]:
+    """The overrides that leave one method with these values, and only the sets that it reads."""
+    settings = method.settings_type
+    every, fields = settings.defaults(values) | values, settings.model_fields
+    params = {
+        key: value
+        for key, value in values.items()
+        if key in fields and holds(declared(fields[key], "when"), every)
+    }
+    changes = {"method": name, "params": params, "constraints": [], "search.first": []}
+    if [name] == spec.methods:
+        return changes
+    read = roles_of(method, settings(**params))
+    return changes | {f"data.{role}": None for role in spec.data.roles if role not in read}
 
 
 def _notes(spec: Spec, data: dict[str, Images]) -> list[str]:

@@ -19,7 +19,7 @@ from selfreg_ray.store.records import Manifest
 # What a resumed run may change: none of it alters a trial's result.
 _ADJUSTABLE = re.compile(
     r"search\.(time|budget|parallel|checkpoint_every|keep|patience|stall)|resources\..*"
-    r"|data\.(source|target|styles|contents|validation|test)(\.(path|images|masks|captions))?"
+    r"|data\.(source|target|labelled_target|styles|contents|validation|test)(\.(path|images|masks|captions))?"
 )
 
 
@@ -47,15 +47,16 @@ def resumed_spec(
             )
     # A later release may have another default objective.
     changed = {"search.objective": [objective.name for objective in manifest.objectives]}
-    named = {own_code.short(name): name for name in [method or "", *(backbone or "").split(",")]}
-    for option, names in (("method", [spec.method]), ("backbone", own_backbones(spec.params))):
+    named = {own_code.short(name): name for name in f"{method or ''},{backbone or ''}".split(",")}
+    for option, names in (("method", spec.methods), ("backbone", own_backbones(spec.params))):
         if any(own_code.is_own(name) and own_code.short(name) not in named for name in names):
             raise InputError(
                 f"this run uses your own {option}, and a run never starts code by itself; "
-                f"name it: --{option} {','.join(names)}"
+                f"name it: --{option} {','.join(filter(own_code.is_own, names))}"
             )
-    moved = load_spec(spec, {"method": _renamed(spec.method, named)})
-    legacy = mending.legacy_params(load_method(moved.method).settings_type, manifest.format_version)
+    moved = load_spec(spec, {"method": [_renamed(name, named) for name in spec.methods]})
+    first = load_method(moved.methods[0])
+    legacy = mending.legacy_params(first.settings_type, manifest.format_version)
     params = legacy | _with_backbones(spec.params, named)
     if trials is not None:
         if trials < len(ledger.trials):
@@ -97,7 +98,7 @@ def require_unchanged(manifest: Manifest, search: PreparedSearch, accepted: bool
 def rename_own_code(ledger: Ledger, spec: Spec) -> None:
     """The user's files may have moved, as they do with each job on a cluster."""
     manifest = ledger.manifest
-    named = {own_code.short(name): name for name in [spec.method, *own_backbones(spec.params)]}
+    named = {own_code.short(name): name for name in [*spec.methods, *own_backbones(spec.params)]}
     manifest.space = _with_backbones(manifest.space, named)
     for record in ledger.records.values():
         before = record.method, record.params
@@ -121,7 +122,8 @@ def reopen(ledger: Ledger, search: PreparedSearch) -> None:
         if manifest.phase != "search":
             manifest.round += 1
         manifest.phase, manifest.ended = "search", None
-        manifest.finalists, manifest.seeds = [], 0
+        manifest.finalists, manifest.seeds, manifest.baselines, manifest.gains = [], 0, {}, []
+        manifest.winning_baseline, manifest.final, manifest.recipe = None, None, {}
         manifest.winner = manifest.confirmation = manifest.test = manifest.audit = None
     manifest.notes = [note for note in manifest.notes if not note.startswith(SCORING_FAILED)]
     for name in [

@@ -66,7 +66,7 @@ class Sampler:
         limits = search.spec.search
         self._search, self._manifest = search, manifest
         self._seen = {canonical(trial.params) for trial in trials}
-        self._leads = [search.first, *search.own_first, *(hint.params for hint in manifest.hints)]
+        self._leads = [*search.starts, *search.own_first, *(hint.params for hint in manifest.hints)]
         # A resumed search must not repeat the draws that it began with.
         seed = (limits.seed + 7919 * len(trials)) % 2**32
         several = len(search.objectives) > 1

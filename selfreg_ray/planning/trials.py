@@ -80,7 +80,7 @@ class Trials:
             return [self._go_on(trial, self._rungs.next_pause(trial))]
         if begun and spare < first_cost - 1e-9:
             self._end(f"The budget ended the search after {begun} trials.")
-        if self.may_draw and (records := self._draw()):
+        if self.may_draw and (records := self._draw(spare)):
             return records
         # No more will come, so the best must end, and so must the defaults that it is held against.
         if self.states["pending"] + self.states["running"] > len(self._ending):
@@ -122,19 +122,20 @@ class Trials:
         self.tell(trial)
         return trial
 
-    def _draw(self) -> list[Record]:
+    def _draw(self, spare: float) -> list[Record]:
         manifest, search, begun = self._manifest, self._search, len(self._ledger.trials)
         if (params := self._sampler.draw()) is None:
             self._end(f"The search space is used up, after {begun} trials.")
             return []
         lost = [name for name in manifest.given_up if name not in self._ledger.records]
         name = min(lost, default=trial_id(begun))
-        records = search.records(
-            search.space.settings(params), id=name, kind="trial", params=params
-        )
-        if name == trial_id(0) and params == search.space.defaults():
+        records, several = search.trial_records(params, name), len(search.methods) > 1
+        if name == trial_id(0) and params == search.space.defaults() and not several:
             manifest.defaults = name
             self._ledger.save_manifest()
-        records[-1].until = self._rungs.next_pause(records[-1]) if self._pauses else None
+        # Each method is trained to its end once, as its early scores may not compare with others'.
+        whole = several and params in search.starts and spare >= 1
+        if self._pauses and not whole:
+            records[-1].until = self._rungs.next_pause(records[-1])
         self.tell(records[-1])
         return records

@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from selfreg_ray.errors import Damaged, InputError, SearchError
-from selfreg_ray.results import verdict
+from selfreg_ray.results import tables, verdict
 from selfreg_ray.results.ranking import pareto_front, ranked, why_none
 from selfreg_ray.spec.settings import hint
 from selfreg_ray.store.lease import is_held
@@ -34,6 +34,11 @@ class StoredRun:
     def __repr__(self) -> str:
         return f"<Run {self.url}: {self.state}, {len(self.trials)} trials>"
 
+    def _repr_html_(self) -> str:
+        """In a notebook, a run shows as its leaderboard and verdict."""
+        notes = [*self.warnings(), " ".join(verdict.sentences(self.manifest)), *self.manifest.notes]
+        return tables.leaderboard(self.manifest, self.trials, 15).html(filter(None, notes))
+
     @property
     def url(self) -> str:
         return self.folder.url
@@ -53,9 +58,15 @@ class StoredRun:
 
     @property
     def best(self) -> Record | None:
-        """The winner, or the leader so far. Several objectives give one only if it leads in all."""
-        if winner := self.manifest.winner:
-            return self.records.get(winner) or self.folder.record(winner)
+        """The winner, which may be a baseline's record, or else the leader so far.
+
+        If the winner was trained again on all labelled images, `weights` and `test` are that
+        model's. With several objectives there is a best trial only if it leads in all of them.
+        """
+        if self.manifest.winner:
+            names = self.manifest.winner, self.manifest.result or ""
+            winner, final = (self.records.get(name) or self.folder.record(name) for name in names)
+            return winner.model_copy(update={"weights": final.weights, "test": final.test})
         if len(self.manifest.objectives) > 1:
             return self.front[0] if len(self.front) == 1 else None
         return next(iter(ranked(self.trials)), None)
@@ -115,7 +126,7 @@ class StoredRun:
         manifest, best = self.manifest, self.best
         status = {
             "name": manifest.name,
-            "method": manifest.spec.method,
+            "method": manifest.spec.model_dump(include={"method"})["method"],
             "state": self.state,
             "objective": manifest.objectives[0].model_dump(),
             "objectives": [objective.model_dump() for objective in manifest.objectives],
@@ -127,7 +138,20 @@ class StoredRun:
         for kind in ("confirmation", "baseline", "stage"):
             found = [record for record in self.records.values() if record.kind == kind]
             status[f"{kind}_runs"] = [_as_json(r) | {"group": r.group} for r in found]
-        extras = {"confirmation", "test", "audit", "notes", "ended", "error", "seconds"}
+        tuning = [record for record in self.records.values() if record.kind == "baseline_trial"]
+        status["baseline_trials"] = list(map(_as_json, tuning))
+        extras = {
+            "winning_baseline",
+            "gains",
+            "final",
+            "confirmation",
+            "test",
+            "audit",
+            "notes",
+            "ended",
+            "error",
+            "seconds",
+        }
         status["lost_files"] = self.lost
         return status | manifest.model_dump(include=extras)
 
@@ -135,6 +159,7 @@ class StoredRun:
 def _as_json(record: Record) -> dict[str, Any]:
     return {
         "id": record.id,
+        "method": record.method,
         "state": record.state,
         "params": record.params,
         "score": record.score,

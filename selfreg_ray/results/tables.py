@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from html import escape
 from typing import Any
 
 from selfreg_ray.results import verdict
@@ -16,6 +17,16 @@ class Table:
     title: str
     header: list[str]
     rows: list[list[str]]
+
+    def html(self, notes: Iterable[str] = ()) -> str:
+        """For a notebook, with a paragraph for each note."""
+
+        def line(tag: str, cells: list[str]) -> str:
+            return "<tr>" + "".join(f"<{tag}>{escape(text)}</{tag}>" for text in cells) + "</tr>"
+
+        lines = [line("th", self.header), *(line("td", row) for row in self.rows)]
+        table = f"<table><caption>{escape(self.title)}</caption>{''.join(lines)}</table>"
+        return table + "".join(f"<p>{escape(note)}</p>" for note in notes)
 
 
 def cell(value: Any) -> str:
@@ -77,7 +88,7 @@ def comparisons(manifest: Manifest) -> list[Table]:
 
 
 def _comparison(manifest: Manifest, title: str, comparison: Comparison) -> Table:
-    gaps = {d.other.name: d for d in verdict.differences(comparison, manifest.winner or "")}
+    gaps = {d.other.name: d for d in verdict.differences(comparison, manifest.winning_contender)}
     rows = []
     for contender in comparison.contenders:
         gap = gaps.get(contender.name)
@@ -105,3 +116,15 @@ def stopped(trials: list[Record]) -> list[str]:
         f"{', '.join(ids[:6])}{' and more' * (len(ids) > 6)} {reason}"
         for reason, ids in reasons.items()
     ]
+
+
+def by_class(classes: list[str], confusion: list[list[int]]) -> Table:
+    """The classes that have images, the worst first, each with its most frequent mistake."""
+    found = []
+    for own, row in enumerate(confusion):
+        if images := sum(row):
+            count, other = max((n, column) for column, n in enumerate(row) if column != own)
+            mistake = f"{classes[other]} ({count})" if count else ""
+            found.append((row[own] / images, classes[own], images, mistake))
+    rows = [[name, f"{right:.1%}", str(n), mistake] for right, name, n, mistake in sorted(found)]
+    return Table("Accuracy by class", ["class", "right", "images", "most often taken for"], rows)

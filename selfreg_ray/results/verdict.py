@@ -7,10 +7,10 @@ not matter that the winner is the one that happened to score highest.
 import functools
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from selfreg_ray.store.records import OUT_OF_TIME, Comparison, Contender, Manifest, Record
+from selfreg_ray.store.records import OUT_OF_TIME, Comparison, Contender, Gain, Manifest, Record
 
 # The chance of calling equal configurations different, over all the looks at their seeds, and
 # the part of it that the looks before the last seed share.
@@ -22,6 +22,14 @@ def margin(scores: Sequence[Sequence[float]], error: float = ERROR) -> float | N
     rows, seeds = len(scores), len(scores[0])
     if rows < 2 or seeds < 2:
         return None
+    noisy = [row for row in scores if len(set(row)) > 1]
+    if 0 < len(noisy) < rows:
+        # A row that no seed changes, as the probe's, would make the others seem steadier.
+        variance, freedom = (
+            statistics.fmean(map(statistics.variance, noisy)),
+            len(noisy) * (seeds - 1),
+        )
+        return _critical_range(rows, freedom, error) * math.sqrt(variance / seeds)
     by_row = [statistics.fmean(row) for row in scores]
     by_seed = [statistics.fmean(column) for column in zip(*scores, strict=True)]
     overall = statistics.fmean(by_row)
@@ -63,7 +71,7 @@ def error_at(seeds: int, most: int) -> float:
 
 
 def is_clear(manifest: Manifest, groups: dict[str, list[Record]]) -> bool:
-    """Whether the best finalist measurably differs from every other contender."""
+    """Whether the best contender measurably differs from every other."""
     comparison = compare(manifest, groups, test=False)
     found = differences(comparison, choose(comparison) or "")
     return all(difference.verdict.startswith("the winner is") for difference in found)
@@ -94,12 +102,12 @@ def compare(manifest: Manifest, groups: dict[str, list[Record]], test: bool) -> 
 
 
 def choose(comparison: Comparison) -> str | None:
-    """The finalist with the best mean. One that failed on any seed cannot win."""
+    """The contender with the best mean, and of equals the first. One that failed cannot win."""
     sign = 1 if comparison.metric.mode == "max" else -1
     gains = {
         contender.name: sign * contender.mean
         for contender in comparison.contenders
-        if contender.mean is not None and not contender.is_baseline
+        if contender.mean is not None
     }
     return max(gains, key=gains.__getitem__, default=None)
 
@@ -134,25 +142,70 @@ def differences(comparison: Comparison, winner: str) -> list[Difference]:
     return found
 
 
+def gains(manifest: Manifest, records: Mapping[str, Record]) -> list[Gain]:
+    """Over each baseline: by the means on fresh seeds, or else by the trials' own scores."""
+    winner, found = records.get(manifest.winner or ""), []
+    test_metric = manifest.test_metric
+    if manifest.confirmation:
+        sign = {"max": 1, "min": -1}
+        tested = differences(manifest.test, manifest.winning_contender) if manifest.test else []
+        tests = {d.other.name: d.value for d in tested}
+        for gap in differences(manifest.confirmation, manifest.winning_contender):
+            if gap.other.is_baseline and gap.value is not None:
+                test = tests.get(gap.other.name)
+                test = test * sign[test_metric.mode] if test_metric and test is not None else None
+                value = gap.value * sign[manifest.objectives[0].mode]
+                found.append(Gain(baseline=gap.other.name, objective=value, test=test))
+        return found
+    for name, best in manifest.baselines.items():
+        if winner and best and best != winner.id and (other := records.get(best)):
+            test = None
+            if test_metric and winner.test and other.test:
+                test = test_metric.gain(winner.test) - test_metric.gain(other.test)
+            found.append(Gain(baseline=name, objective=winner.gain - other.gain, test=test))
+    return found
+
+
 def label(contender: Contender, manifest: Manifest) -> str:
     if contender.is_baseline:
         return contender.name
     return f"trial {contender.name}" + (" (defaults)" * (contender.name == manifest.defaults))
 
 
+def winner_label(manifest: Manifest) -> str:
+    if manifest.winning_baseline:
+        return f"the baseline {manifest.winning_baseline}"
+    return f"trial {manifest.winner}"
+
+
+def gain_sentence(gain: Gain, manifest: Manifest) -> str:
+    text = f"Against {gain.baseline} it has {gain.objective:+.4f} in {manifest.objectives[0].name}"
+    if gain.test is not None and manifest.test_metric:
+        text += f" and {gain.test:+.4f} in test {manifest.test_metric.name}"
+    return f"{text}."
+
+
 def sentences(manifest: Manifest) -> list[str]:
     """The verdict in plain words."""
-    comparison, winner = manifest.confirmation, manifest.winner
-    if not winner:
+    if not manifest.winner:
         return []
+    lines = _certainty(manifest) + [gain_sentence(gain, manifest) for gain in manifest.gains]
+    if manifest.final:
+        lines.append("It was then trained again on all labelled images, and that is the export.")
+    return lines
+
+
+def _certainty(manifest: Manifest) -> list[str]:
+    comparison, winner = manifest.confirmation, winner_label(manifest)
+    winner = winner[0].upper() + winner[1:]
     if not comparison:
-        return [f"Trial {winner} scored best. It was trained once, so its lead may be luck."]
+        return [f"{winner} scored best. It was trained once, so its lead may be luck."]
     seeds = len(comparison.contenders[0].scores)
     if choose(comparison) is None:
-        return [f"Trial {winner} scored best, but no finalist held up on every fresh seed."]
+        return [f"{winner} scored best, but no finalist held up on every fresh seed."]
     fresh = "one fresh seed" if seeds == 1 else f"{seeds} fresh seeds"
-    lines = [f"Trial {winner} has the finalists' best {comparison.metric.name} on {fresh}."]
-    found = differences(comparison, winner)
+    lines = [f"{winner} has the best {comparison.metric.name} on {fresh}."]
+    found = differences(comparison, manifest.winning_contender)
     for verdict, wording in (
         ("the winner is better", "It is measurably better than {}."),
         ("no measurable difference", "There is no measurable difference between it and {}."),

@@ -157,7 +157,7 @@ def _join(address: str, spec: Spec | None, options: dict[str, Any]) -> None:
         )
     runtime: dict[str, Any] = {}
     if "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ:  # A submitted job has brought these.
-        names = [spec.method, *own_backbones(spec.params)] if spec else []
+        names = [*spec.methods, *own_backbones(spec.params)] if spec else []
         runtime = {"py_modules": shipped_modules(names), "env_vars": WORKER_ENVIRONMENT}
     try:
         ray.init(address=address, runtime_env=runtime, **options)

@@ -55,7 +55,7 @@ def check_nodes(search: PreparedSearch, storage: Folder) -> list[NodeCheck]:
         if next(_answers(placed, "a node that can hold a trial", patience), None) is None:
             raise SearchError(f"no node that can hold a trial came within {patience:.0f} s")
         kinds = {(node.cpus, node.gpus): node for node in cluster_nodes() if node.cpus}
-        job = search.job(search.records(search.reference, id="", kind="trial")[-1], "", {}, 0)
+        job = search.job(search.trial_records(search.starts[0], "")[-1], "", {}, 0)
         with _marker(storage) as marker:
             given = search.spec, storage.url, marker, versions(), job
             tasks = [
@@ -159,7 +159,7 @@ def _read_data(spec: Spec) -> None:
     from selfreg_ray.data.roles import usual_part
 
     for role, source in spec.data.sources.items():
-        listing = list_images(source, usual_part(role), labelled=bool(source.classes))
+        listing = list_images(source, usual_part(role), bool(source.classes or source.per_class))
         if isinstance(fault := next(decode_all(listing.select([0]), 8)), str):
             raise InputError(fault)
 

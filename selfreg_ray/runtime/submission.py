@@ -56,8 +56,9 @@ def _send(
     detach: bool,
 ) -> str:
     loaded = load_spec(spec, overrides)
-    load_method(loaded.method)
-    names = [loaded.method, *own_backbones(loaded.params)]
+    for method in loaded.methods:
+        load_method(method)
+    names = [*loaded.methods, *own_backbones(loaded.params)]
     portable, files = _portable(names)
     text = loaded.model_dump_json()
     for name, moved in portable.items():
@@ -79,13 +80,11 @@ def submit_resume(
     detach: bool = False,
 ) -> str:
     """Goes on with a run as a new job, and returns the job's id."""
-    backbones = backbone.split(",") if backbone else []
-    names = [*filter(None, [method]), *backbones]
+    given = {"method": method, "backbone": backbone}
+    listed = {option: text.split(",") for option, text in given.items() if text}
+    names = [name for some in listed.values() for name in some]
     portable, files = _portable(names)
-    own = {
-        "method": method and portable.get(method, method),
-        "backbone": ",".join(portable.get(name, name) for name in backbones) or None,
-    }
+    own = {option: ",".join(portable.get(n, n) for n in some) for option, some in listed.items()}
     words = ["resume", locate(run), *_flags({"trials": trials, **own})]
     words += ["--accept-changes"] * accept_changes + ["--accept-loss"] * accept_loss
     for key, value in (overrides or {}).items():

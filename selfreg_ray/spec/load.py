@@ -16,6 +16,8 @@ from selfreg_ray.spec.schema import Data, Source, Spec
 from selfreg_ray.spec.settings import explain, hint
 
 SpecLike = str | os.PathLike[str] | Mapping[str, Any] | Spec
+# A set of images: its path, or the long form that a spec takes, as a mapping or as text.
+Given = str | os.PathLike[str] | Mapping[str, Any]
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 20
@@ -113,23 +115,26 @@ def spec_label(spec: SpecLike) -> str:
 
 def run_name(given: SpecLike, spec: Spec) -> str:
     """What a run is called unless the user names it."""
-    return Path(given).stem if isinstance(given, str | os.PathLike) else spec.method.split(":")[-1]
+    return Path(given).stem if isinstance(given, str | os.PathLike) else "-".join(spec.method_names)
 
 
-def load_spec(spec: SpecLike, overrides: Mapping[str, Any] | None = None) -> Spec:
+def load_spec(
+    spec: SpecLike, overrides: Mapping[str, Any] | None = None, label: str | None = None
+) -> Spec:
     """Paths in a file start from that file; all others start from the current folder."""
+    label = label or spec_label(spec)
     try:
         document = _resolve(*_read(spec))
         for key, value in (overrides or {}).items():
             _assign(document, key, _resolve(value, Path(), key))
         return Spec.model_validate({k: v for k, v in document.items() if v is not None})
     except ValidationError as error:
-        raise InputError(f"{spec_label(spec)}: {explain(error)}") from None
+        raise InputError(f"{label}: {explain(error)}") from None
     except InputError as error:
-        raise InputError(f"{spec_label(spec)}: {error}") from None
+        raise InputError(f"{label}: {error}") from None
 
 
-def load_source(given: str | os.PathLike[str] | Mapping[str, Any], usual: dict[str, Any]) -> Source:
+def load_source(given: Given, usual: dict[str, Any]) -> Source:
     """One set, by its path or in the long form, which may be YAML text. `usual` fills its gaps."""
     if isinstance(given, str) and given.startswith("{") and not os.path.exists(given):
         given = parse_yaml(given)
@@ -189,6 +194,13 @@ def _resolve(document: Any, base: Path, key: str = "") -> Any:
 def _assign(document: dict[str, Any], dotted: str, value: Any) -> None:
     *parents, last = dotted.split(".")
     for depth, key in enumerate(parents):
+        if parents[: depth + 1] == ["data", "source"] and isinstance(document.get(key), list):
+            # It applies to each of several domains.
+            sets = [{"data": {key: given}} for given in document[key]]
+            for single in sets:
+                _assign(single, dotted, value)
+            document[key] = [single["data"][key] for single in sets]
+            return
         if depth == 1 and parents[0] == "data" and isinstance(document.get(key), str):
             document[key] = {"path": document[key]}
         if not isinstance(document.get(key), dict):

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, PositiveInt, Tag, model_validator
 
 from selfreg_ray.spec.ranges import Strict
 from selfreg_ray.spec.settings import hint, setting
@@ -85,6 +85,7 @@ class Source(Section):
         None, "The values that are black and white in images of more than 8 bits."
     )
     limit: PositiveInt | None = setting(None, "Use a fixed sample of at most this many images.")
+    per_class: PositiveInt | None = setting(None, "Use at most this many images of each class.")
     size: PositiveInt | None = setting(None, "Side that these images are decoded to.")
     images: str | None = setting(None, "Folder that the paths in a list file start from.")
     masks: str | None = setting(None, "Folder of foreground masks, named as the images are.")
@@ -108,9 +109,24 @@ class Source(Section):
 Given = Annotated[Source, BeforeValidator(_with_path, json_schema_input_type=Source | str)]
 
 
+def _single_or_list(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+# The tags keep an error to the form that was written, and are left out of its message.
+Domains = Annotated[
+    Annotated[Given, Tag("one set")] | Annotated[list[Given], Field(min_length=2), Tag("a list")],
+    Discriminator(lambda value: "a list" if isinstance(value, list) else "one set"),
+    BeforeValidator(_single_or_list),
+]
+
+
 class Data(Section):
-    source: Given | None = setting(None, "Training images.")
+    source: Domains | None = setting(None, "Training images: one set, or a list of domains.")
     target: Given | None = setting(None, "Images of the target domain. Labels are never read.")
+    labelled_target: Given | None = setting(
+        None, "A few labelled images of the target domain, to train on and to choose by."
+    )
     styles: Given | None = setting(None, "Pictures whose colours and textures are borrowed.")
     contents: Given | None = setting(None, "Photos that the style decoder learns to redraw.")
     validation: Given | None = setting(None, "Labelled images that the search may tune on.")
@@ -129,7 +145,18 @@ class Data(Section):
 
     @property
     def sources(self) -> dict[str, Source]:
-        return {role: value for role, value in self if isinstance(value, Source)}
+        """Every set by its key, such as `target`, or `source[1]` where there are several."""
+        return {key: one for role in self.roles for key, one in self.of_role(role).items()}
+
+    @property
+    def roles(self) -> list[str]:
+        return [role for role, value in self if isinstance(value, Source | list)]
+
+    def of_role(self, role: str) -> dict[str, Source]:
+        given = getattr(self, role)
+        if isinstance(given, list):
+            return {f"{role}[{number}]": one for number, one in enumerate(given)}
+        return {role: given} if given else {}
 
 
 class Search(Section):
@@ -159,6 +186,11 @@ class Search(Section):
         "nor time, the default is no limit.",
         ge=0,
         le=1,
+    )
+    refit: bool | None = setting(
+        None,
+        "Train the winner again on all labelled images. Default: only if a source domain or "
+        "labelled target images were held out.",
     )
     keep: int = setting(5, "Best trials whose weights are kept.", ge=1)
     audit: int = setting(20, "With data.test, further trials kept until they are scored.", ge=0)
@@ -203,8 +235,36 @@ class Resources(Section):
         return self.workers > 1 or self.engine == "train"
 
 
+class Methods(Section):
+    choices: list[str] = setting(..., "The methods that compete.", min_length=2)
+
+    @model_validator(mode="after")
+    def _check(self) -> "Methods":
+        names = [name.rpartition(":")[2] for name in self.choices]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two methods are called {repeated[0]}; remove or rename one")
+        return self
+
+
+def _as_choices(value: Any) -> Any:
+    value = {"choices": value} if isinstance(value, list) else value
+    is_single = isinstance(value, dict) and value.keys() == {"choices"}
+    if is_single and isinstance(value["choices"], list) and len(value["choices"]) == 1:
+        return value["choices"][0]
+    return value
+
+
+OneOrSeveral = Annotated[
+    Annotated[str, Tag("one method")] | Annotated[Methods, Tag("a choice")],
+    Discriminator(lambda value: "a choice" if isinstance(value, dict | Methods) else "one method"),
+    BeforeValidator(_as_choices),
+]
+
+
 class Spec(Section):
-    method: str = setting(..., "A built-in method, FILE.py:Class or module:Class.")
+    method: OneOrSeveral = setting(
+        ..., "A built-in method, FILE.py:Class or module:Class; or {choices: [...]} of them."
+    )
     data: Data
     params: dict[str, Any] = setting({}, "Fixed values, ranges and choices.")
     constraints: list[Annotated[str, Field(max_length=200)]] = setting(
@@ -212,3 +272,12 @@ class Spec(Section):
     )
     search: Search = Search()
     resources: Resources = Resources()
+
+    @property
+    def methods(self) -> list[str]:
+        return [self.method] if isinstance(self.method, str) else self.method.choices
+
+    @property
+    def method_names(self) -> list[str]:
+        """As they are shown, and as a trial's `method` parameter has them: without their files."""
+        return [name.rpartition(":")[2] for name in self.methods]

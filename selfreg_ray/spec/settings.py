@@ -63,6 +63,11 @@ class Settings(Strict):
         """Each setting's default. A subclass may let some follow the values that are `given`."""
         return {name: f.default for name, f in cls.model_fields.items() if not f.is_required()}
 
+    @classmethod
+    def in_use(cls) -> set[str]:
+        """The settings that this method takes from a spec which it shares with other methods."""
+        return set(cls.model_fields)
+
     @model_validator(mode="before")
     @classmethod
     def _fill(cls, given: Any) -> Any:

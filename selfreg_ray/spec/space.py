@@ -70,8 +70,17 @@ class Space:
         base = self._base | self._settings.defaults(self.fixed | choices) | self.fixed
         return self.draw(lambda name, dimension: dimension.nearest(base[name]))
 
+    def starts(self) -> list[Params]:
+        """Where each method begins: at its defaults, or at any valid point if those are not."""
+        defaults = self.defaults()
+        return [self.unseen(set(), random.Random(0)) or {} if self.problem(defaults) else defaults]
+
+    def values(self, params: Params) -> Params:
+        """All that the spec sets for a configuration: the fixed values, and its own."""
+        return self.fixed | params
+
     def settings(self, params: Params) -> Settings:
-        return self._settings(**self.fixed, **params)
+        return self._settings(**self.values(params))
 
     def problem(self, params: Params) -> str | None:
         """Why a configuration may not be trained, or None."""

@@ -64,7 +64,8 @@ class Record(BaseModel):
     """One training. Its checkpoints count only once they are named here."""
 
     id: str
-    kind: Literal["trial", "stage", "confirmation", "baseline"]
+    # A baseline trial tunes a baseline, and a final one trains the winner on all labelled images.
+    kind: Literal["trial", "stage", "baseline_trial", "confirmation", "baseline", "final"]
     # Confirmation runs name the trial that they repeat; baselines name what they are.
     group: str | None = None
     round: int = 0
@@ -92,6 +93,8 @@ class Record(BaseModel):
     step: int = 0
     created: float
     seconds: float = 0
+    # The part of `seconds` that went to setting up, and to features that other trials share.
+    setup_seconds: float = 0
     restarts: int = 0
     # Peak memory, as a share of the card's.
     gpu_memory: float = 0
@@ -170,6 +173,34 @@ class Audit(BaseModel):
     cost: float
 
 
+class Gain(BaseModel):
+    """The winner's scores less a baseline's, signed so that more is better."""
+
+    baseline: str
+    objective: float
+    test: float | None
+
+
+class Doubt(BaseModel):
+    """A target image that the winner is unsure of."""
+
+    label: str
+    probability: float
+    # A small JPEG file, in base 64.
+    picture: str
+
+
+class Analysis(BaseModel):
+    """Where a classifier goes wrong. Lists are in the order of `classes`."""
+
+    classes: list[str]
+    # On the test set, for each true class, how many images got each class.
+    confusion: list[list[int]] | None = None
+    # How many target images got each class, and those that it is least sure of.
+    target_counts: list[int] | None = None
+    doubts: list[Doubt] = []
+
+
 class Hint(BaseModel):
     """One of the best trials of a search that this one started from."""
 
@@ -194,11 +225,13 @@ class Manifest(BaseModel):
     objectives: list[Objective]
     test_metric: Objective | None = None
     data: dict[str, Fingerprint]
+    # How many test images are scored: those that no other set holds.
+    test_images: int | None = None
     versions: dict[str, str]
     hints: list[Hint] = []
     prior: list[Observation] = []
     state: Literal["running", "finished", "failed"] = "running"
-    phase: Literal["search", "confirmation", "test"] = "search"
+    phase: Literal["search", "baselines", "confirmation", "test"] = "search"
     error: str | None = None
     # Facts that qualify the result; every output repeats them.
     notes: list[str] = []
@@ -217,7 +250,16 @@ class Manifest(BaseModel):
     # What this round confirms: trials' ids, and the most seeds that each gets.
     finalists: list[str] = []
     seeds: int = 0
+    # Each baseline's name, with the id of its best own trial if it has had any.
+    baselines: dict[str, str | None] = {}
+    # The id of the record that won, and the name of the baseline if it is one's.
     winner: str | None = None
+    winning_baseline: str | None = None
+    # The record that has trained the winner again on all labelled images.
+    final: str | None = None
+    gains: list[Gain] = []
+    # The overrides that turn the spec into one that trains the winner alone.
+    recipe: dict[str, Any] = {}
     confirmation: Comparison | None = None
     test: Comparison | None = None
     audit: Audit | None = None
@@ -225,3 +267,13 @@ class Manifest(BaseModel):
     ended: str | None = None
     created: float
     seconds: float = 0
+
+    @property
+    def winning_contender(self) -> str:
+        """The winner's name in the comparisons."""
+        return self.winning_baseline or self.winner or ""
+
+    @property
+    def result(self) -> str | None:
+        """The id of the record whose model is exported."""
+        return self.final or self.winner

@@ -19,7 +19,7 @@ EXCHANGE = "shared"
 _MANIFEST = "run.json"
 _INDEX = "index.json"
 _RECORDS = TypeAdapter(list[Record])
-_RECORD = re.compile(r"records/(\d{4,}|[^/.]+-(seed\d+|[0-9a-f]{8}))\.json")
+_RECORD = re.compile(r"records/(\d{4,}|[^/.]+-((seed|try|round)\d+|[0-9a-f]{8}))\.json")
 _CHECKPOINT = re.compile(r"checkpoints/([^/]+)/((epoch|step)-\d+\.safetensors|\.\w{32}\.partial)")
 _EXCHANGED = re.compile(rf"{EXCHANGE}/[0-9a-f]{{32}}/(\w+|\.\w{{32}}\.partial)")
 
@@ -77,7 +77,7 @@ class RunFolder(Folder):
                 found[record.id] = record
         records = sorted((indexed | found).values(), key=lambda record: (record.created, record.id))
         numbers = [int(record.id) + 1 for record in records if record.kind == "trial"]
-        expected |= {*listed, *filter(None, [manifest.winner])}
+        expected |= {*listed, *filter(None, [manifest.winner, manifest.final])}
         expected |= {stage for record in records for stage in record.stages.values()}
         # Trials that were given up as lost leave gaps, which are the first to be drawn again.
         begun = {trial_id(number) for number in range(max(manifest.trials, *numbers, 0))}
@@ -128,6 +128,11 @@ class RunFolder(Folder):
 
 def trial_id(number: int) -> str:
     return f"{number:04d}"
+
+
+def baseline_id(name: str) -> str:
+    """How the ids of a baseline's records begin."""
+    return "-".join(dict.fromkeys(["baseline", *re.findall(r"[^\W_]+", name.lower())]))
 
 
 def record_file(record_id: str) -> str:

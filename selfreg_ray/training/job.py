@@ -28,6 +28,7 @@ class Job:
     gpus: float
     checkpoint_every: float
     patience: float
+    has_rivals: bool = False
     # When the run was created, which tells it from an earlier one at the same place.
     created: float = 0
     # The time, by the clock, at which it must stop. With `must_score` it leaves a model even then.
@@ -37,6 +38,8 @@ class Job:
     scoring: bool = False
     # While scoring, also store features of the source and test images for plots.
     embedding: bool = False
+    # While scoring, also store where a classifier goes wrong.
+    analysis: bool = False
     # From 1 for a job that only sets up as another does, to take over part of its shared work.
     helper: int = 0
     # Nodes that it must not run on.
@@ -58,8 +61,9 @@ class Job:
 
     @property
     def mark(self) -> float:
-        """Bytes of memory that each of its Ray Train workers asks for.
+        """A tag for the placement group of its Ray Train workers, which Ray Train does not name.
 
-        Ray Train does not name its placement group, so the group is found again by this number.
+        Each worker asks for this many bytes of memory. If the trial's actor dies, the group with
+        that request is the one to remove.
         """
         return 1 + derive_seed(self.run, self.record.id) % 2**22

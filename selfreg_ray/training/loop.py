@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from selfreg_ray.data.png import grid, to_png
+from selfreg_ray.data.shared import seconds_spent
 from selfreg_ray.errors import InputError
 from selfreg_ray.methods import Evaluation, Method, Step
 from selfreg_ray.methods.workers import Workers
@@ -42,6 +43,9 @@ class Loop:
         )
         self.total_steps: int = settings.epochs * self.epoch_steps
         self._pause_step = self._step_of(job.record.until)
+        # A final training follows the winner's schedule, and ends where the winner was best.
+        self._is_final = job.record.kind == "final"
+        self._last_step = (self._is_final and self._pause_step) or self.total_steps
         self._has_weights = bool(job.record.weights)
         recorded = workers.device.type == "cuda" and workers.count == 1
         self.replays: dict[Any, Any] | None = {} if recorded else None
@@ -49,6 +53,7 @@ class Loop:
         self._names: list[str] = []
         self._unread: list[Tensor] = []
         self._sums: list[Tensor] = []
+        self._setup_seconds, self._shared = time.monotonic() - self._reported, seconds_spent()
 
     def _step_of(self, position: float | None) -> int | None:
         """Within the first epoch, a pause that would save little is moved to that epoch's end."""
@@ -63,7 +68,7 @@ class Loop:
     def __iter__(self) -> Iterator[Trained]:
         alone_on_cpu = self._workers.count == 1 and self._workers.device.type == "cpu"
         check_every = 1 if alone_on_cpu else CHECK_EVERY
-        for index in range(self._first, self.total_steps):
+        for index in range(self._first, self._last_step):
             self.step(index)
             done = index + 1
             ends_epoch = done % self.epoch_steps == 0
@@ -101,8 +106,7 @@ class Loop:
         evaluation = self._evaluate(0)
         metrics = finite(evaluation.metrics)
         report.look = Look(position=self._record.until, metrics=metrics, breach=evaluation.breach)
-        report.seconds += time.monotonic() - self._reported
-        return report
+        return self._timed(report)
 
     @torch.no_grad()
     def _evaluate(self, epoch: int) -> Evaluation:
@@ -140,7 +144,7 @@ class Loop:
     def end_epoch(self, done: int, late: bool = False) -> Trained:
         """If it is `late`, this is the last epoch, and may be a part of one."""
         method, objectives = self.method, self._record.objectives
-        number, last = (done - 1) // self.epoch_steps, done == self.total_steps or late
+        number, last = (done - 1) // self.epoch_steps, done == self._last_step or late
         evaluation = self._evaluate(number)
         with torch.no_grad():
             report = Trained(done)
@@ -159,6 +163,8 @@ class Loop:
         metrics = finite(evaluation.metrics)
         scored = all(metrics[objective.name] is not None for objective in objectives)
         breach = evaluation.breach or (None if scored else NOT_FINITE)
+        if self._is_final:  # It has trained on the images that these scores are of.
+            metrics = dict.fromkeys(objective.name for objective in objectives)
         report.epoch = Epoch(
             number=number,
             metrics=metrics,
@@ -166,17 +172,18 @@ class Loop:
             breach=breach,
             time=time.time(),
         )
-        beaten = not method.keeps_last and dominates(self._best, metrics, objectives)
+        keeps_last = method.keeps_last or self._is_final
+        beaten = not keeps_last and dominates(self._best, metrics, objectives)
         if not breach and not beaten:
             self._best, report.epoch.is_best = metrics, True
-            self._has_weights = last or not method.keeps_last
-            if self._workers.rank == 0 and (last or not method.keeps_last):
+            self._has_weights = last or not keeps_last
+            if self._workers.rank == 0 and self._has_weights:
                 report.weights = f"checkpoints/{self._record.id}/epoch-{number}.safetensors"
                 report.files[report.weights] = dump_model(method.export())
         if evaluation.collapsed or (last and not self._best):
             report.state = "diverged" if breach == NOT_FINITE else "rejected"
             report.reason = breach
-        elif done == self.total_steps:
+        elif done == self._last_step:
             report.state = "complete"
         elif late:
             # A stage that was cut short is still used.
@@ -191,8 +198,14 @@ class Loop:
             report.checkpoint = f"checkpoints/{self._record.id}/step-{report.step}.safetensors"
             report.files[report.checkpoint] = dump_state(self.method)
         report.gpu_memory = peak_gpu_memory(self._workers.device)
-        now = time.monotonic()
-        report.seconds, self._reported = now - self._reported, now
+        return self._timed(report)
+
+    def _timed(self, report: Trained) -> Trained:
+        """Adds the time since this was last called."""
+        now, shared = time.monotonic(), seconds_spent()
+        report.seconds += now - self._reported
+        report.setup_seconds += self._setup_seconds + shared - self._shared
+        self._reported, self._setup_seconds, self._shared = now, 0, shared
         return report
 
     def _read_losses(self, done: int) -> str | None:

@@ -28,6 +28,7 @@ class Trained:
 
     step: int = 0
     seconds: float = 0
+    setup_seconds: float = 0
     epoch: Epoch | None = None
     look: Look | None = None
     # Paths in the run's folder. The report is passed on only once `files` are stored.
@@ -45,6 +46,7 @@ class Trained:
         """Moves the record on, and returns the files that it no longer names."""
         before = [record.weights, record.checkpoint]
         record.seconds += self.seconds
+        record.setup_seconds += self.setup_seconds
         record.gpu_memory = max(record.gpu_memory, self.gpu_memory)
         if self.epoch:
             record.history.append(self.epoch)

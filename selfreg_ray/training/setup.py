@@ -97,6 +97,8 @@ def build(job: Job, workers: Workers) -> Method[Any]:
         objectives=[objective.name for objective in record.objectives],
         stages=stages,
         workers=workers,
+        final=record.kind == "final",
+        has_rivals=job.has_rivals,
     )
     torch.manual_seed(derive_seed(record.seed, "weights"))
     method = place(method_type(settings, context), device)

@@ -7,68 +7,67 @@ whole; each version extends the last, so a running TensorBoard reads on, and no 
 import io
 import struct
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
-from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from selfreg_ray.errors import Damaged
-from selfreg_ray.spec.ranges import canonical
 from selfreg_ray.store.files import Folder
 from selfreg_ray.store.records import Epoch, Manifest, Record
+from selfreg_ray.views import hparams
+from selfreg_ray.views.hparams import Columns
 
 FOLDER = "tensorboard"
-_NOT_USED = "(not used)"
+EXPERIMENT_FILE, CURVES_FILE = "events.out.tfevents.0.experiment", "events.out.tfevents.0.curves"
+# TensorBoard opens its groups of curves in the order of their names.
+OBJECTIVE_GROUP = "1-objective"
 
 
 def write_experiment(run: Folder, manifest: Manifest) -> None:
-    run.write(f"{FOLDER}/events.out.tfevents.0.experiment", merged_experiment([manifest]))
+    run.write(f"{FOLDER}/{EXPERIMENT_FILE}", experiment_file(Columns([manifest])))
 
 
-def merged_experiment(manifests: list[Manifest]) -> bytes:
-    """The columns of HParams, so that they are all there before any trial ends."""
-    created = manifests[0].created
-    experiment = api_pb2.Experiment(name=manifests[0].name, time_created_secs=created)
-    for name in {name: None for manifest in manifests for name in manifest.space}:
-        ranges = [manifest.space[name] for manifest in manifests if name in manifest.space]
-        info = experiment.hparam_infos.add(name=name, type=api_pb2.DATA_TYPE_STRING)
-        if all(map(_is_numeric, ranges)):
-            ends = [
-                v for given in ranges for v in given.get("choices") or (given["low"], given["high"])
-            ]
-            info.type = api_pb2.DATA_TYPE_FLOAT64
-            info.domain_interval.min_value, info.domain_interval.max_value = min(ends), max(ends)
-        elif all("choices" in given for given in ranges):
-            cells = [_cell(given, choice) for given in ranges for choice in given["choices"]]
-            cells += [_NOT_USED for given in ranges if given.get("when")]
-            info.domain_discrete.extend(dict.fromkeys(cells))
-    objectives = {
-        objective.name: None for manifest in manifests for objective in manifest.objectives
-    }
-    for tag in (*(f"best/{name}" for name in objectives), "best/epoch", "train/progress"):
-        experiment.metric_infos.add(name=api_pb2.MetricName(tag=tag))
-    return _file(created, [_hparams(created, metadata.EXPERIMENT_TAG, experiment=experiment)])
+def experiment_file(columns: Columns) -> bytes:
+    event = columns.experiment()
+    return _file(event.wall_time, [event])
+
+
+def curves_file(columns: Columns, manifest: Manifest, record: Record, is_row: bool) -> bytes:
+    """With `is_row`, the record is also a row of HParams."""
+    events = [columns.start(manifest, record)] if is_row else []
+    events += _curves(record)
+    if is_row and record.finished:
+        events.append(hparams.end(record, events[-1].wall_time))
+    return _file(record.created, events)
+
+
+def confirmed_file(record: Record, mean: float) -> bytes:
+    """A contender's mean on the fresh seeds, which is what chose the winner."""
+    value = Summary.Value(tag=f"confirmed/{record.objectives[0].name}", simple_value=mean)
+    return _file(record.created, [Event(wall_time=record.created, summary=Summary(value=[value]))])
+
+
+def _stored_curves(manifest: Manifest, record: Record) -> bytes:
+    return curves_file(Columns([manifest]), manifest, record, record.kind == "trial")
 
 
 def write_curves(run: Folder, manifest: Manifest, record: Record) -> None:
-    run.write(_curves_file(record), _file(record.created, _curves(manifest, record)))
+    run.write(_curves_file(record), _stored_curves(manifest, record))
 
 
 def restore_curves(run: Folder, manifest: Manifest, records: Iterable[Record]) -> None:
     """Writes again those that are missing or cut."""
     sizes = run.sizes(FOLDER)
     for record in records:
-        content = _file(record.created, _curves(manifest, record))
-        if (record.history or record.kind == "trial") and (
-            sizes.get(_curves_file(record)) != len(content)
-        ):
-            run.write(_curves_file(record), content)
+        if record.history or record.kind == "trial":
+            content = _stored_curves(manifest, record)
+            if sizes.get(_curves_file(record)) != len(content):
+                run.write(_curves_file(record), content)
 
 
 def _curves_file(record: Record) -> str:
-    return f"{FOLDER}/{record.id}/events.out.tfevents.0.curves"
+    return f"{FOLDER}/{record.id}/{CURVES_FILE}"
 
 
 def write_pictures(
@@ -110,63 +109,25 @@ def read_pictures(run: Folder, record: Record) -> dict[str, bytes]:
     return pictures
 
 
-def _curves(manifest: Manifest, record: Record) -> Iterator[Event]:
-    is_trial = record.kind == "trial"
-    if is_trial:
-        yield _session_start(manifest, record)
+def _curves(record: Record) -> Iterator[Event]:
     best: dict[str, float | None] = {}
-    when = record.created
+    # A stage has an objective of its own, and a final training has none.
+    competes = record.kind not in ("stage", "final")
     for number, epoch in enumerate(record.history):
-        scalars = {f"score/{name}": value for name, value in epoch.metrics.items()}
-        scalars |= {f"train/{name}": value for name, value in epoch.losses.items()}
+        scalars = {f"train/{name}": value for name, value in epoch.losses.items()}
         scalars["train/progress"] = (number + 1) / record.planned_epochs
-        if epoch.is_best:
-            best = {f"best/{o.name}": epoch.metrics[o.name] for o in record.objectives}
-            best["best/epoch"] = number
+        if record.kind != "final":
+            scalars |= {f"score/{name}": value for name, value in epoch.metrics.items()}
+        if competes:
+            own = {o.name: epoch.metrics.get(o.name) for o in record.objectives}
+            scalars |= {f"{OBJECTIVE_GROUP}/{name}": value for name, value in own.items()}
+            if epoch.is_best:
+                best = {f"best/{name}": v for name, v in own.items()} | {"best/epoch": number}
         values = [
             Summary.Value(tag=tag, simple_value=float("nan") if value is None else value)
             for tag, value in (scalars | best).items()
         ]
-        when = epoch.time
-        yield Event(wall_time=when, step=number, summary=Summary(value=values))
-    if is_trial and record.finished:
-        status = (
-            api_pb2.STATUS_SUCCESS
-            if record.state in ("complete", "pruned")
-            else api_pb2.STATUS_FAILURE
-        )
-        end = plugin_data_pb2.SessionEndInfo(status=status, end_time_secs=when)
-        yield _hparams(when, metadata.SESSION_END_INFO_TAG, session_end_info=end)
-
-
-def _session_start(manifest: Manifest, record: Record) -> Event:
-    """TensorBoard keeps a trial's first start, so nothing that changes may be a column."""
-    start = plugin_data_pb2.SessionStartInfo(start_time_secs=record.created)
-    for name, given in manifest.space.items():
-        cell = _cell(given, record.params[name]) if name in record.params else _NOT_USED
-        setattr(
-            start.hparams[name], "string_value" if isinstance(cell, str) else "number_value", cell
-        )
-    return _hparams(record.created, metadata.SESSION_START_INFO_TAG, session_start_info=start)
-
-
-def _is_numeric(given: dict[str, Any]) -> bool:
-    """HParams hides a row whose number is missing, so conditional columns hold text."""
-    numbers = all(type(choice) in (int, float) for choice in given.get("choices", []))
-    return numbers and not given.get("when")
-
-
-def _cell(given: dict[str, Any], value: Any) -> Any:
-    if _is_numeric(given) or isinstance(value, str):
-        return value
-    return f"{value:.6g}" if isinstance(value, float) else canonical(value)
-
-
-def _hparams(when: float, tag: str, **data: Any) -> Event:
-    summary = Summary()
-    plugin = metadata.create_summary_metadata(plugin_data_pb2.HParamsPluginData(**data))
-    summary.value.add(tag=tag, metadata=plugin, tensor=metadata.NULL_TENSOR)
-    return Event(wall_time=when, summary=summary)
+        yield Event(wall_time=epoch.time, step=number, summary=Summary(value=values))
 
 
 def _file(when: float, events: Iterable[Event]) -> bytes:

@@ -11,6 +11,8 @@ from selfreg_ray.store.records import Manifest
 from selfreg_ray.store.tensors import is_whole, metadata
 from selfreg_ray.views.events import FOLDER
 
+CONFIG_FILE = "projector_config.pbtxt"
+FILES = ("features.tsv", "labels.tsv", CONFIG_FILE)
 _CONFIG = """embeddings {
   tensor_name: "winner"
   tensor_path: "features.tsv"
@@ -30,12 +32,16 @@ def read_embeddings(run: Folder, record_id: str) -> tuple[np.ndarray, list[list[
 
 
 def write_projector(run: Folder, manifest: Manifest) -> None:
-    found = read_embeddings(run, manifest.winner) if manifest.winner else None
-    if found:
+    """An extended search may have had another winner, whose files are removed."""
+    folder = f"{FOLDER}/{manifest.result}"
+    for name in run.names(FOLDER):
+        parent, _, file = name.rpartition("/")
+        if file in FILES and parent != folder:
+            run.remove(name)
+    if found := manifest.result and read_embeddings(run, manifest.result):
         features, rows = found
         numbers = ("\t".join(f"{value:.4g}" for value in row) for row in features.tolist())
         labels = ("\t".join(" ".join(cell.split()) for cell in row) for row in rows)
-        folder = f"{FOLDER}/{manifest.winner}"
-        run.write(f"{folder}/features.tsv", "\n".join(numbers).encode())
-        run.write(f"{folder}/labels.tsv", "\n".join(["domain\tclass", *labels]).encode())
-        run.write(f"{folder}/projector_config.pbtxt", _CONFIG.encode())
+        texts = "\n".join(numbers), "\n".join(["domain\tclass", *labels]), _CONFIG
+        for file, text in zip(FILES, texts, strict=True):
+            run.write(f"{folder}/{file}", text.encode())

@@ -3,7 +3,8 @@
 import os
 import shlex
 import sys
-from typing import TextIO
+from collections.abc import Mapping
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console, Group
@@ -11,6 +12,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from selfreg_ray.results import audit, tables, verdict
+from selfreg_ray.results.comparing import RunComparison
 from selfreg_ray.results.run import StoredRun
 
 
@@ -37,7 +39,7 @@ def print_status(run: StoredRun, most: int | None = 15) -> None:
     def say(line: str = "") -> None:
         out.print(line, soft_wrap=True)
 
-    say(f"{run.name} ({manifest.spec.method}): {run.state}\n")
+    say(f"{run.name} ({', '.join(manifest.spec.method_names)}): {run.state}\n")
     for warning in run.warnings():
         say(f"{warning}\n")
     out.print(render(tables.leaderboard(manifest, run.trials, most)))
@@ -46,12 +48,29 @@ def print_status(run: StoredRun, most: int | None = 15) -> None:
     lines = [*tables.stopped(run.trials)[:8], manifest.ended]
     if best and manifest.winner:
         values = ", ".join(f"{name} = {tables.cell(v)}" for name, v in best.params.items())
-        lines.append(f"Winner: trial {best.id}" + f" ({values})" * bool(values))
+        lines.append(f"Winner: {verdict.winner_label(manifest)}" + f" ({values})" * bool(values))
     lines += [" ".join(verdict.sentences(manifest)), audit.sentence(manifest), *manifest.notes]
     for line in filter(None, lines):
         say(line)
     if run.state in ("interrupted", "failed"):
         say(f"To go on: {command('resume', run.url)}")
+
+
+def print_comparison(comparison: RunComparison) -> None:
+    out = console()
+    out.print(render(comparison.table()))
+    for note in comparison.notes:
+        out.print(note, soft_wrap=True)
+
+
+def print_scores(scores: Mapping[str, Any]) -> None:
+    out = console()
+    for name, value in scores.items():
+        if not isinstance(value, list | dict):
+            out.print(f"{name}: {round(value, 4)}")
+    if "confusion" in scores:
+        out.print()
+        out.print(render(tables.by_class(scores["classes"], scores["confusion"])))
 
 
 def print_next_steps(run: StoredRun) -> None:

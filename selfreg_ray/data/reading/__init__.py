@@ -1,5 +1,6 @@
 """Decides what a path holds, and lists its images. Where that is not certain, it asks."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -38,6 +39,8 @@ def list_images(
         listing = _only(listing, list(map(normal, source.classes)), labelled)
     if not len(listing):
         raise InputError(f"{source.path} holds no images")
+    if source.per_class:
+        listing = _of_each_class(listing, source.per_class, labelled)
     if source.limit and source.limit < len(listing):
         rows = np.random.default_rng(0).choice(len(listing), source.limit, replace=False)
         listing = listing.select(sorted(rows))
@@ -59,6 +62,17 @@ def _listed(request: Request) -> Listing:
         if kind == "directory":
             return read_folder(Tree.scan(fs, path), request)
         return read_file(fs, path, request)
+
+
+def _of_each_class(listing: Listing, most: int, labelled: bool) -> Listing:
+    if listing.labels is None or not labelled:
+        raise InputError("`per_class` needs labels, and none are read from these images; use limit")
+    taken, rows = Counter[str](), []
+    for row in np.random.default_rng(0).permutation(len(listing)).tolist():
+        taken[listing.labels[row]] += 1
+        if taken[listing.labels[row]] <= most:
+            rows.append(row)
+    return listing.select(sorted(rows))
 
 
 def _only(listing: Listing, classes: list[str], labelled: bool) -> Listing:

@@ -9,11 +9,13 @@ from selfreg_ray.methods import (
     Context,
     Evaluation,
     Role,
+    Variant,
     linear_range,
     setting,
 )
 from selfreg_ray.methods.contract import Modes
-from selfreg_ray.methods.target_scores import NEIGHBOUR_AGREEMENT, SCORED_IMAGES
+from selfreg_ray.methods.probe.method import ProbeSettings
+from selfreg_ray.methods.target_scores import SCORED_IMAGES, uses_neighbours
 
 
 class AdaptationSettings(ClassifierSettings):
@@ -50,12 +52,12 @@ class Adaptation[A: AdaptationSettings](ClassifierMethod[A]):
         self.target = self.training_part(self.for_training(target))
         self.epoch_size = min(self.epoch_size, self.at_least_an_epoch(len(self.target)))
         if settings.align and settings.freeze == 1 and self.on_features:
-            shift = self.neighbourhood(target, SCORED_IMAGES).shift
-            self.shift_source(settings.align * shift.to(context.device))
+            shifts = self.neighbourhood(target, SCORED_IMAGES).shifts
+            self.shift_source(settings.align * shifts.to(context.device))
 
     def training_part(self, target: Any) -> Any:
         """All of the target, unless the objective is scored on a held-out part."""
-        holds_out = NEIGHBOUR_AGREEMENT not in self.context.objectives
+        holds_out = not uses_neighbours(self.context.objectives)
         return self.context.split(target)[0] if holds_out else target
 
     def evaluate(self, epoch: int) -> Evaluation:
@@ -73,3 +75,12 @@ class Adaptation[A: AdaptationSettings](ClassifierMethod[A]):
     @classmethod
     def unlabelled_objectives(cls) -> Modes:
         return {"bnm": "max"}
+
+    @classmethod
+    def baselines(cls, settings: Any) -> list[Variant]:
+        """With a pretrained backbone, what its user would otherwise do with it."""
+        if not settings.follows_backbone:
+            return super().baselines(settings)
+        plain = ClassifierSettings(**settings.model_dump(include=ClassifierSettings.in_use()))
+        probe = ProbeSettings(**settings.model_dump(include=ProbeSettings.in_use()))
+        return [Variant("source-only", plain, "source_only"), Variant("probe", probe, "probe")]

@@ -165,6 +165,12 @@ class FixBi(Adaptation[FixBiSettings]):
         return Variant("DANN", settings.dann(), "dann")
 
     @classmethod
+    def baselines(cls, settings: Any) -> list[Variant]:
+        """DANN is one wherever FixBi starts from it."""
+        starts_from = [cls.baseline(settings)] * (settings.start == "dann")
+        return super().baselines(settings) + starts_from * settings.follows_backbone
+
+    @classmethod
     def grace(cls, settings: Any) -> int:
         """From the probe, the first epoch already shows what the pseudo-labels are worth."""
         return int(settings.warmup_epochs) if settings.start == "dann" else 0

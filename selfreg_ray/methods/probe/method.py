@@ -5,7 +5,15 @@ import torch
 from pydantic import model_validator
 from torch import Tensor
 
-from selfreg_ray.methods import ClassifierMethod, ClassifierSettings, Step, log_range, setting
+from selfreg_ray.methods import (
+    ClassifierMethod,
+    ClassifierSettings,
+    Settings,
+    Step,
+    log_range,
+    setting,
+)
+from selfreg_ray.methods.backbones import BackboneSettings
 from selfreg_ray.methods.logistic import fit_logistic
 from selfreg_ray.methods.neighbours import unit_features
 
@@ -23,6 +31,11 @@ class ProbeSettings(ClassifierSettings):
         own = {"freeze": 1, "epochs": 1, "epoch_steps": 1, "class_balance": 0}
         return super().defaults(given) | own
 
+    @classmethod
+    def in_use(cls) -> set[str]:
+        network = BackboneSettings.model_fields.keys() - Settings.model_fields.keys()
+        return network | {"l2", "recipe", "target_share", "reject_chance"}
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.freeze != 1 or not self.views:
@@ -35,6 +48,7 @@ class Probe(ClassifierMethod[ProbeSettings]):
 
     settings_type = ProbeSettings
     takes_features = True
+    baseline_name = "probe"
 
     def for_training(self, images: Any) -> Any:
         return self.for_scoring(images)

@@ -137,7 +137,7 @@ class SelfRegularization(ClassifierMethod[SelfRegSettings]):
 
     def _with_restyled_views(self) -> LabelledImages:
         """The source, whose views are the clean ones and then a restyled copy of each."""
-        everything, views = self.context.labelled("source"), self.views()
+        everything, views = self.parts.images, self.views()
         clean = views[1:] or views * (self.settings.views or 1)
         key = self.restyle.key(everything)
 
@@ -203,7 +203,7 @@ class SelfRegularization(ClassifierMethod[SelfRegSettings]):
         change = self.judge if self.on_features else self._restyle_held_out
         scores["restyled_accuracy"] = self.accuracy_in(View(self._judge_key, change))
         parts = ("source_accuracy", "corrupted_accuracy", "restyled_accuracy")
-        if "corrupted_accuracy" in scores:
+        if "corrupted_accuracy" in scores and not self.context.has_rivals:
             scores["robust_accuracy"] = sum(scores[part] for part in parts) / len(parts)
         return evaluation
 
@@ -235,4 +235,7 @@ class SelfRegularization(ClassifierMethod[SelfRegSettings]):
 
     @classmethod
     def baseline(cls, settings: Any) -> Variant:
-        return Variant("source-only", settings.model_copy(update={"restyle": False}))
+        """What only restyling uses is reset, so that the baseline is not tuned in it."""
+        unused = ("lambda_reg", "lambda_s", "alpha", "texture")
+        usual = {name: SelfRegSettings.model_fields[name].default for name in unused}
+        return Variant("source-only", settings.model_copy(update={"restyle": False, **usual}))

@@ -7,6 +7,7 @@ class SourceOnly(ClassifierMethod[ClassifierSettings]):
     """A classifier trained on the source images alone."""
 
     takes_features = True
+    baseline_name = "source-only"
 
     def step(self, step: Step) -> dict[str, Tensor]:
         images, labels = step.labelled(self.source)
