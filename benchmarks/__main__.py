@@ -34,6 +34,11 @@ OTHERS = {
     "slots": "slots:busy_slots",
     "faults": "faults:faults",
     "curves": "curves:record",
+    "auto-cold": "automatic:cold",
+    "auto-pairs": "automatic:pairs",
+    "auto-hard": "automatic:hard_cases",
+    "auto-more-data": "automatic:more_data",
+    "auto-skada": "automatic:against_skada",
     "office31": "photos:pairs office31",
     "pacs": "photos:pairs pacs",
     "fine-tuning": "photos:fine_tuning",
@@ -57,6 +62,7 @@ def main():
     )
     parser.add_argument("--repeats", type=int, default=3, help="repeats, or seeds")
     parser.add_argument("--keep", type=Path, help="work in this folder, and leave the runs there")
+    parser.add_argument("--cache", type=Path, help="keep decoded images and features here")
     options = parser.parse_args()
     data, project = options.data.resolve(), str(Path(__file__).parents[1])
     os.environ.update(GUARDS)
@@ -71,7 +77,9 @@ def main():
             folder = (options.keep or Path(scratch)).resolve() / name
             folder.mkdir(parents=True)
             (folder / "data").symlink_to(data)
-            os.environ["SELFREG_CACHE"] = str(folder / "cache")
+            os.environ["SELFREG_CACHE"] = str(
+                options.cache.resolve() if options.cache else folder / "cache"
+            )
             with contextlib.chdir(folder):
                 benchmark(*arguments, options.repeats)
 

@@ -29,12 +29,19 @@ RULES = {
 }
 
 
-def _probe(source, target):
-    """scikit-learn's default logistic regression on the same features, of all the source."""
+def features(source, target):
+    """DINOv2-S's features at length 1, with their labels, of the source and of the target."""
     data = Data(source=str(Path(source).absolute()), test=str(Path(target).absolute()))
     sets = open_roles(data, dict.fromkeys(("source", "test"), Role(labels="required")))
     trunk = fixed_part(BackboneSettings(backbone=DINOV2), 1, 224, torch.device("cpu")).trunk
-    known, asked = ((unit_features(trunk.attach(s)).numpy(), s.labels) for s in sets.values())
+    return [
+        (unit_features(trunk.attach(images)).numpy(), images.labels) for images in sets.values()
+    ]
+
+
+def probe_accuracy(source, target):
+    """scikit-learn's default logistic regression on those features, of all the source."""
+    known, asked = features(source, target)
     return LogisticRegression(max_iter=1000).fit(*known).score(*asked)
 
 
@@ -55,7 +62,7 @@ def _pair(name, source, target):
     best = max(trial.test["accuracy"] for trial in scored)
     row = {
         "accuracy": run.best.test["accuracy"],
-        "probe": _probe(source, target),
+        "probe": probe_accuracy(source, target),
         "defaults": run.trials[0].test["accuracy"],
         "cost": run.manifest.audit.cost,
         **{

@@ -188,7 +188,8 @@ def _proposal(asked: Spec, sets: Sets, machine: Machine, overrides: Mapping[str,
         search |= {"trials": FROZEN_TRIALS if sets.target else FROZEN_TRIALS // 3}
         search |= {"confirm_share": 0.5}
     document = {"method": methods, "data": data, "params": params, "search": search}
-    rest = {key: value for key, value in overrides.items() if not key.startswith("data.source")}
+    # Whole sets are in `data` already, where they have got their limits.
+    rest = {k: v for k, v in overrides.items() if k not in ("data.source", "data.target")}
     spec = load_spec(document, rest, "auto")
     reasons = [
         _about_features(chosen, sets, machine, seconds),

@@ -1,6 +1,7 @@
 """The report's figures. Each is small enough for a phone, and has its key beside it as text."""
 
 import html
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -128,8 +129,11 @@ def _curves(run: StoredRun) -> Section:
     marked = {manifest.defaults: ("the defaults", LINE, "solid")}
     repeats = verdict.repeats(manifest, run.records.values())
     baselines = {group: runs[0].id for group, runs in repeats.items() if runs[0].kind == "baseline"}
-    for colour, (group, record) in zip(PALETTE[2:], (manifest.baselines | baselines).items()):  # noqa: B905
-        marked[record] = (f"the baseline {group}", colour, "dash")
+    colours = itertools.cycle(PALETTE[2:])
+    for (group, own), colour in zip(
+        (manifest.baselines | baselines).items(), colours, strict=False
+    ):
+        marked[own] = (f"the baseline {group}", colour, "dash")
     marked.pop(manifest.winner, None)
     marked[manifest.winner] = (f"the winner, {verdict.winner_label(manifest)}", WINNER, "solid")
 

@@ -28,7 +28,7 @@ FIRST_ROWS, MOST_ROWS = 8, 300
 _CAPTIONS = {
     "held_out": "Source images that were held out for scoring.",
     "restyled": "The first row has held-out images. Below are their styles, or restyled copies.",
-    "input_output_difference": "From the top: inputs, their translations, and in white what changed.",
+    "input_output_difference": "From the top: inputs, translations, and in white what changed.",
     "global_crops": "Each row has the two large crops of one image.",
     "stage_N_crops": "Each row has one image, and then its small crops at this stage.",
     "first_chosen": "The first images that were chosen for labelling.",
