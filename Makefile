@@ -29,6 +29,7 @@ lint: $(DEV)
 
 docs: $(CORE)
 	$(BIN)/python docs/settings.py > docs/settings.md
+	$(BIN)/python docs/api.py > docs/api.md
 
 $(CORE): pyproject.toml
 	scripts/make-venv .venv

@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import json
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
@@ -17,6 +18,7 @@ def digest(*parts: object) -> str:
 
 
 def derive_seed(*parts: object) -> int:
+    """A seed that follows from JSON-like values, such as a trial's seed and a purpose."""
     return int(digest(*parts)[:15], 16)
 
 
@@ -26,8 +28,8 @@ def source_digest(text: str) -> str:
 
 
 @functools.cache
-def code_version(*modules: ModuleType) -> str:
-    """Changes whenever the code of these modules, or of anything in these packages, does."""
-    files = [Path(inspect.getfile(module)) for module in modules]
+def code_version(*code: ModuleType | Callable[..., object]) -> str:
+    """A key that changes whenever a file that holds any of this code does."""
+    files = [Path(inspect.getfile(part)) for part in code]
     below = [sorted(f.parent.rglob("*.py")) if f.stem == "__init__" else [f] for f in files]
     return digest([zlib.crc32(file.read_bytes()) for found in below for file in found])

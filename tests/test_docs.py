@@ -1,6 +1,7 @@
 """The manual's examples work, and its links lead somewhere."""
 
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -12,8 +13,8 @@ import typer
 import selfreg_ray
 from selfreg_ray import cli
 from selfreg_ray.methods.registry import load_method
+from selfreg_ray.planning.preparation import search_space
 from selfreg_ray.spec.load import load_spec, parse_yaml
-from selfreg_ray.spec.space import Space
 from tests.support import PROJECT, drive, tiny
 
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/**/*.md"))]
@@ -27,7 +28,7 @@ def blocks(language, pages=PAGES):
 @pytest.mark.parametrize("text", blocks("yaml"), ids=lambda text: text.split()[1])
 def test_specs_are_valid(text):
     spec = load_spec(parse_yaml(text))
-    space = Space(load_method(spec.method).settings_type, spec.params, spec.constraints)
+    space = search_space(spec, list(map(load_method, spec.methods)))
     assert space.problem(space.defaults()) is None
 
 
@@ -62,9 +63,10 @@ def test_the_worked_example_is_the_file_and_is_short():
     assert code.count("\n") < 60
 
 
-def test_the_settings_reference_is_current():
-    printed = subprocess.check_output([sys.executable, PROJECT / "docs/settings.py"], text=True)
-    assert printed == (PROJECT / "docs/settings.md").read_text(), "run make docs"
+@pytest.mark.parametrize("page", ["settings", "api"])
+def test_the_generated_pages_are_current(page, capsys):
+    runpy.run_path(PROJECT / f"docs/{page}.py", run_name="__main__")
+    assert capsys.readouterr().out == (PROJECT / f"docs/{page}.md").read_text(), "run make docs"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

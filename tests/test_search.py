@@ -292,11 +292,11 @@ def test_an_earlier_run_lends_its_best_and_its_ranks_also_on_other_data():
 def test_trials_are_packed_by_measured_memory_and_retried_with_more():
     capacity = Capacity(Resources(gpus="auto"), [Node(16, 1)] * 2)
     record = drive(scripted()).best
-    assert (capacity.share(record), capacity.slots(1)) == (1, 2)
+    assert (capacity.gpu_fraction(record), capacity.slots(1)) == (1, 2)
     capacity.measure(record.model_copy(update={"gpu_memory": 0.15}))
-    assert (capacity.share(record), capacity.slots(0.25)) == (0.25, 8)
+    assert (capacity.gpu_fraction(record), capacity.slots(0.25)) == (0.25, 8)
     assert capacity.enlarge(record, 0.25)
-    assert capacity.share(record) == 0.5
+    assert capacity.gpu_fraction(record) == 0.5
     assert not capacity.enlarge(record, 1)
 
 
@@ -323,4 +323,4 @@ def test_by_default_a_trial_keeps_a_whole_card_however_little_it_needs(cards):
     record = drive(scripted()).trials[0].model_copy(update={"gpu_memory": 0.01})
     capacity = Capacity(Resources(), [Node(16, cards)] * 2)
     capacity.measure(record)
-    assert capacity.share(record) == cards
+    assert capacity.gpu_fraction(record) == cards

@@ -8,7 +8,7 @@ from selfreg_ray.methods.cyclegan.method import least_squares
 
 def train(method, steps, workers):
     """Four generator calls and six discriminator calls, as CycleGAN's authors make."""
-    settings, judges = method.settings, method.judges
+    settings, discriminators = method.settings, method.discriminators
     # Torch's own layers, with the same weights. GroupNorm keeps channels last, so it is the
     # faster of torch's two instance norms.
     for layer in method.modules():
@@ -24,15 +24,22 @@ def train(method, steps, workers):
         step = yield
         method.schedule(step.progress)
         a, b = 2 * a - 1, 2 * b - 1
-        judges.requires_grad_(False)
+        discriminators.requires_grad_(False)
         fakes = to_a(b), to_b(a)
-        fooled = sum(least_squares(judge(x), 1) for judge, x in zip(judges, fakes, strict=True))
+        fooled = sum(
+            least_squares(discriminator(x), 1)
+            for discriminator, x in zip(discriminators, fakes, strict=True)
+        )
         cycle = l1_loss(to_a(fakes[1]), a) + l1_loss(to_b(fakes[0]), b)
         descend(method.generator_optimizer, fooled + settings.lambda_cyc * cycle)
-        judges.requires_grad_(True)
+        discriminators.requires_grad_(True)
         loss = 0
-        for judge, pool, real, fake in zip(judges, method.pools, (a, b), fakes, strict=True):
+        for discriminator, pool, real, fake in zip(
+            discriminators, method.pools, (a, b), fakes, strict=True
+        ):
             shown = pool.exchange(fake, step.index * step.batch_size, step.random.host)
-            loss += (least_squares(judge(real), 1) + least_squares(judge(shown), 0)) / 2
-        descend(method.judge_optimizer, loss)
+            loss += (
+                least_squares(discriminator(real), 1) + least_squares(discriminator(shown), 0)
+            ) / 2
+        descend(method.discriminator_optimizer, loss)
     yield

@@ -43,6 +43,8 @@ TRAINER_SECONDS = 10
 
 
 class Forecast(BaseModel):
+    """What `check` returns. As text, it is what the command prints."""
+
     data: dict[str, SetSummary]
     images: dict[str, int]
     trials: int
@@ -144,7 +146,7 @@ def _forecast(search: PreparedSearch, features: dict[str, float]) -> Forecast:
         capacity = Capacity(resources, [Node(local_cpus(), cards)])
         measured = drawn[0][-1].model_copy(update={"gpu_memory": max(t.gpu_share for t in own)})
         capacity.measure(measured)
-        slots = min(capacity.slots(capacity.share(measured)), budget.parallel or most, most)
+        slots = min(capacity.slots(capacity.gpu_fraction(measured)), budget.parallel or most, most)
     except InputError:
         slots = 1
         notes.append("A trial does not fit on this machine, so the times are for one at a time.")

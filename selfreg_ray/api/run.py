@@ -7,7 +7,11 @@ from selfreg_ray.results.run import StoredRun
 
 
 class Run(StoredRun):
-    """A snapshot: open the run again to see a search's later progress."""
+    """A run in a folder or at a URL, finished or not.
+
+    It is a snapshot: open the run again to see a search's later progress. Each of its `trials`
+    has an `id`, `method`, `params`, `state`, `score`, `metrics` and `test`.
+    """
 
     def export(
         self,
@@ -17,7 +21,15 @@ class Run(StoredRun):
         method: str | None = None,
         backbone: str | None = None,
     ) -> str:
-        """Writes a trial's best model to a new folder, and returns that folder's path or URL."""
+        """Writes a model to the new folder `to`, and returns that folder's path or URL.
+
+        Args:
+            to: A path or a URL.
+            trial: A trial's id. Default: the winner.
+            formats: Any of "safetensors", "onnx" and "pt2".
+            method: Your own method, as FILE.py:Class, if the model's class is your own.
+            backbone: Your own backbone, likewise.
+        """
         from selfreg_ray.exports.export import export
 
         return export(self, to, trial, formats, method, backbone)

@@ -44,9 +44,21 @@ def search(
     address: str | None = None,
     quiet: bool = False,
 ) -> Run:
-    """Runs a search into `storage/name`. `overrides` maps dotted keys of the spec to values.
+    """Runs a search, and returns the finished run.
 
-    `from_run` is an earlier search, or several, whose results and stages this one starts from.
+    Args:
+        spec: A YAML file, the name of a shipped spec, or a mapping.
+        storage: The folder or URL that holds runs.
+        name: The run's name. Default: the spec's, with a number if that is taken.
+        trials: How many configurations to try, in place of the spec's.
+        overrides: Dotted keys of the spec, such as "params.epochs", with values that replace its.
+        from_run: An earlier search, or several, whose results and stages this one starts from.
+        address: A Ray cluster to join: "auto" or HOST:PORT.
+        quiet: Print no progress.
+
+    Raises:
+        InputError: The spec or its data is wrong.
+        SearchError: The search has no result.
     """
     overrides = {**(overrides or {}), **({} if trials is None else {"search.trials": trials})}
     places = [from_run] if isinstance(from_run, str | os.PathLike) else from_run or []
@@ -65,7 +77,11 @@ def train(
     address: str | None = None,
     quiet: bool = False,
 ) -> Run:
-    """Trains one configuration on Ray Train: the defaults, or the winner of `from_run`."""
+    """Trains one configuration on Ray Train, and returns its run.
+
+    That is the spec's defaults, or the winner of the run `from_run`, or that run's `trial`. The
+    other arguments are those of `search`.
+    """
     from selfreg_ray.api.single import single_spec
 
     earlier = Run(from_run) if from_run else None

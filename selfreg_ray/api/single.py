@@ -78,6 +78,6 @@ def trainer(
 
     records = prepared.trial_records(prepared.starts[0], "0000")
     capacity = Capacity(prepared.spec.resources, cluster_nodes(), connection.may_grow)
-    gpus = capacity.share(records[-1])
+    gpus = capacity.gpu_fraction(records[-1])
     jobs = [prepared.job(record, "", {}, gpus) for record in records]
     return torch_trainer(train_jobs, {"jobs": jobs}, jobs[-1], run_config)

@@ -8,11 +8,13 @@ from selfreg_ray.data.geometry import gaussian_blur
 
 
 def grey(images: Tensor) -> Tensor:
+    """The brightness of RGB images: from N,3,H,W to N,1,H,W."""
     red, green, blue = images.split(1, 1)
     return (red * 0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
 
 def random_invert(images: Tensor, draws: Draws, probability: float) -> Tensor:
+    """Makes each of N,3,H,W its negative with that probability."""
     return torch.where(draws.chance(len(images), probability), 1 - images, images)
 
 

@@ -14,11 +14,13 @@ from selfreg_ray.data.draws import Draws
 
 
 def centre_crop(images: Tensor, size: int) -> Tensor:
+    """The middle of each image: from N,C,H,W to N,C,size,size."""
     top, left = ((side - size) // 2 for side in images.shape[-2:])
     return images[..., top : top + size, left : left + size]
 
 
 def random_crop(images: Tensor, size: int, draws: Draws) -> Tensor:
+    """A square at a random place in each image: from N,C,H,W to N,C,size,size."""
     count, _, height, width = images.shape
     if height == width == size:
         return images
@@ -29,6 +31,14 @@ def random_crop(images: Tensor, size: int, draws: Draws) -> Tensor:
 
 
 def random_flip(images: Tensor, draws: Draws) -> Tensor:
+    """Mirrors each of N,C,H,W left to right with a chance of one half.
+
+    >>> import torch
+    >>> images = torch.rand(8, 3, 4, 4)
+    >>> flipped = random_flip(images, Draws(0, images.device))
+    >>> torch.allclose(flipped.mean(3), images.mean(3))
+    True
+    """
     return torch.where(draws.chance(len(images), 0.5), images.flip(3), images)
 
 

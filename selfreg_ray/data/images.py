@@ -46,7 +46,14 @@ class Features:
 
 @dataclass(frozen=True, eq=False)
 class Images:
-    """`rows` are in the order of the files' digests, which no name, folder or label affects."""
+    """A decoded set without labels. A method gets its batches through `Step.images`.
+
+    The images are in the order of their files' digests, which no name, folder or label affects.
+
+    Attributes:
+        name: Its key in the spec, such as `data.source`.
+        masks: The foreground masks, if the spec gives any.
+    """
 
     name: str
     pixels: Pixels
@@ -72,6 +79,7 @@ class Images:
         return _gather(self.masks, self.rows[indices], device)[:, 0].bool()
 
     def prefetch(self, indices: np.ndarray) -> None:
+        """Starts to decode these images in the background, if the set is not in the cache."""
         self.pixels.prefetch(self.rows[indices])
 
     @property
@@ -96,6 +104,7 @@ class Images:
         return kept, np.searchsorted(kept, first)[group]
 
     def with_features(self, features: Features | None) -> Self:
+        """The same set, from which `take` gives those features, or with None the pixels."""
         return dataclasses.replace(self, features=features)
 
     def content_key(self) -> str:
@@ -105,6 +114,7 @@ class Images:
         return f"{self.pixels.shape[1]} {hashlib.sha256(content).hexdigest()}"
 
     def subset(self, indices: np.ndarray) -> Self:
+        """The images at these indices, which may repeat."""
         return dataclasses.replace(self, rows=self.rows[indices])
 
     def sample(self, count: int) -> Self:
@@ -132,12 +142,21 @@ class Images:
 
 @dataclass(frozen=True, eq=False)
 class LabelledImages(Images):
+    """A set with labels.
+
+    Attributes:
+        labels: The number of each image's class.
+        classes: Their names, the same for every set of a search.
+        captions: A text for each image, if the set has such.
+    """
+
     labels: np.ndarray
     classes: list[str]
     captions: np.ndarray | None
 
     @property
     def names(self) -> list[str]:
+        """Each image's path."""
         return [self.pixels.listing.names[row] for row in self.rows]
 
     def subset(self, indices: np.ndarray) -> Self:

@@ -5,13 +5,13 @@ import io
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn import functional
 
 
 def grid(images: Tensor) -> Tensor:
     """One framed picture from images shaped rows,columns,3,H,W."""
-    framed = functional.pad(images.float(), (1, 1, 1, 1), value=1)
-    return framed.permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)
+    from torchvision.utils import make_grid
+
+    return make_grid(images.float().flatten(0, 1), nrow=images.shape[1], pad_value=1)
 
 
 def to_png(image: Tensor) -> bytes:

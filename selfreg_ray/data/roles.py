@@ -24,12 +24,18 @@ from selfreg_ray.store.records import Fingerprint
 
 @dataclass(frozen=True)
 class Role:
-    """What a method needs of one key under `data`."""
+    """What a method needs of one key under `data`.
+
+    Attributes:
+        labels: Whether the set must have labels, may have them, or is opened without.
+        required: Whether a spec must give the set.
+        captions: Whether each image must have a caption.
+        scale: Decode at this multiple of `image_size`, so that crops have a natural scale.
+    """
 
     labels: Literal["required", "optional", "never"] = "never"
     required: bool = True
     captions: bool = False
-    # Decoded at this multiple of `image_size`, so that crops of it are at a natural scale.
     scale: int | None = None
 
 

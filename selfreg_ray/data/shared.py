@@ -155,6 +155,7 @@ class SharedBatches:
     """
 
     def __init__(self, key: str) -> None:
+        """Trials that give the same `key` share their batches."""
         self._entry = Entry("artifacts", key)
         self._file = _opened(self, self._entry, "batches")
         self._most = min(_MOST_BATCH_BYTES, cache_limit() // 8)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -45,12 +45,15 @@ Place = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class ExportedModel:
+    """What `load_model` returns. `module` is the network, and `config` the export's JSON."""
+
     module: Model
     config: dict[str, Any]
 
     @property
     def classes(self) -> list[str] | None:
-        return self.module.config.get("classes")
+        """A classifier's class names, in the order of its logits."""
+        return cast(list[str] | None, self.module.config.get("classes"))
 
     @torch.no_grad()
     def __call__(self, *images: Tensor) -> Tensor:
@@ -110,7 +113,7 @@ class ExportedModel:
         if self.classes:
             known = Classes(self.classes, self.config.get("class_folders", {}))
         scored = self._open("images", self._source(data, masks=masks, images=images), "test", known)
-        return self.module.evaluate(scored, probed or None) | {"images": len(scored)}
+        return {**self.module.evaluate(scored, probed or None), "images": len(scored)}
 
     def _source(self, given: Given, **folders: Place | None) -> Source:
         """Images of more than 8 bits get the range that the training images had."""

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, cast
 
 import torch
 from pydantic import AfterValidator
@@ -20,7 +20,7 @@ _TRANSFORMERS = ("vit", "deit", "beit", "eva", "swin", "cait", "xcit", "aimv2", 
 
 
 def pretrained_start(has_gpu: bool) -> str:
-    """The backbone that `selfreg init` proposes."""
+    """The name of the backbone that `selfreg init` proposes for such a machine."""
     return f"vit_{'base' if has_gpu else 'small'}_patch14_dinov2.lvd142m"
 
 
@@ -55,6 +55,7 @@ def _existing(url: str | None) -> str | None:
         raise ValueError(error) from None
 
 
+# Types for settings: a backbone that exists, and a file, export or run that holds weights.
 BackboneName = Annotated[str, AfterValidator(functools.cache(_known_backbone))]
 WeightsFile = Annotated[str | None, AfterValidator(functools.cache(_existing))]
 
@@ -64,10 +65,12 @@ def starts_trained(values: Mapping[str, Any]) -> bool:
 
 
 class BackboneSettings(Settings):
+    """The settings that name a backbone and the weights that it starts from."""
+
     backbone: BackboneName = setting(
         "resnet50.tv_in1k", "Any model of timm's, small_cnn, or your own FILE.py:Class."
     )
-    backbone_args: dict[str, Any] = setting(
+    backbone_args: dict[str, object] = setting(
         {}, "Keyword arguments for the backbone; small_cnn takes width and stride."
     )
     pretrained: bool = setting(
@@ -78,20 +81,26 @@ class BackboneSettings(Settings):
     )
 
     @classmethod
-    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def defaults(cls, given: dict[str, object]) -> dict[str, object]:
         own = {"pretrained": False} if own_code.is_own(given.get("backbone")) else {}
         return super().defaults(given) | own
 
     @property
     def starts_trained(self) -> bool:
+        """Whether it starts from weights that have been trained."""
         return starts_trained(vars(self))
 
 
 class Normalise(nn.Module):
+    """Standardises each channel of N,3,H,W, by default with ImageNet's statistics."""
+
     mean: Tensor
     std: Tensor
 
-    def __init__(self, mean: Any = IMAGENET_MEAN, std: Any = IMAGENET_STD) -> None:
+    def __init__(
+        self, mean: Sequence[float] = IMAGENET_MEAN, std: Sequence[float] = IMAGENET_STD
+    ) -> None:
+        """`mean` and `std` have a number for each channel."""
         super().__init__()
         self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std).view(3, 1, 1), persistent=False)
@@ -100,6 +109,7 @@ class Normalise(nn.Module):
         return (images - self.mean) / self.std
 
     def undo(self, images: Tensor) -> Tensor:
+        """The reverse, back to RGB."""
         return torch.addcmul(self.mean, images, self.std)
 
 
@@ -124,12 +134,26 @@ def pooled(values: Tensor) -> Tensor:
 
 
 class Backbone(nn.Module):
-    """From RGB in 0..1 to one vector an image. `body` is the module as its maker builds it."""
+    """From RGB in 0..1, shaped N,3,H,W, to features shaped N,width.
+
+    Attributes:
+        body: The module as its maker builds it.
+        width: The number of features.
+
+    >>> import torch
+    >>> Backbone("small_cnn", {"width": 4}, None, side=16)(torch.rand(2, 3, 16, 16)).shape
+    torch.Size([2, 16])
+    """
 
     def __init__(
-        self, name: str, args: dict[str, Any], start: BackboneSettings | None, side: int
+        self, name: str, arguments: dict[str, object], start: BackboneSettings | None, side: int
     ) -> None:
+        """Builds the backbone `name` with `arguments`, for images of that `side`.
+
+        `start` says which weights to load. With None they are random, as suits a stored model.
+        """
         super().__init__()
+        args: dict[str, Any] = arguments
         self.body: Any
         self.normalise, version = Normalise(), None
         try:
@@ -177,7 +201,9 @@ class Backbone(nn.Module):
             raise
 
 
-def sized_args(settings: BackboneSettings, image_size: int, **if_sized: Any) -> dict[str, Any]:
+def sized_args(
+    settings: BackboneSettings, image_size: int, **if_sized: object
+) -> dict[str, object]:
     """`backbone_args`, with the image size for models, such as ViTs, that are built for one."""
     if _is_timms(settings.backbone):
         import timm
@@ -188,12 +214,13 @@ def sized_args(settings: BackboneSettings, image_size: int, **if_sized: Any) -> 
     return settings.backbone_args
 
 
-def timm_model(name: str, pretrained: bool, **args: Any) -> Any:
+def timm_model(name: str, pretrained: bool, **args: object) -> nn.Module:
+    """`timm.create_model`, with a clear error if the weights cannot be downloaded."""
     import timm
     from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
     try:
-        return timm.create_model(name, pretrained=pretrained, **args)
+        return timm.create_model(name, pretrained=pretrained, **cast(dict[str, Any], args))
     except (EntryNotFoundError, HfHubHTTPError) as error:
         raise InputError(
             f"the weights of {name} could not be downloaded ({type(error).__name__}); "

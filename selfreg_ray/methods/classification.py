@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -43,10 +43,17 @@ _TELLING_IMAGES = 50
 
 
 class ClassifierMethod[C: ClassifierSettings](Method[C]):
-    """Builds the classifier and its optimizer, and scores it. A subclass adds `step`.
+    """Builds a classifier and its optimizer, and scores it. A subclass adds `step`.
 
-    `source` holds the labelled images to train on, and `held_out` those of `data.source` that
-    score the result. A batch of `source` goes through `augment`, and then through `network`.
+    A batch of `source` goes through `augment`, and then through `network`.
+
+    Attributes:
+        takes_features: Set it if `step` also works where a batch holds the kept outputs of a
+            fixed backbone. Those have four axes, as images do.
+        source: The labelled images to train on, with any labelled target images.
+        held_out: The images of `data.source` that score the result.
+        optimizer: For the model's weights. `scheduled` sets its rate.
+        on_features: Whether this trial's batches hold such kept outputs.
     """
 
     settings_type: ClassVar[type[Settings]] = ClassifierSettings
@@ -57,12 +64,12 @@ class ClassifierMethod[C: ClassifierSettings](Method[C]):
         "validation": Role(labels="required", required=False),
         "test": Role(labels="required", required=False),
     }
-    # Whether `step` also works where batches are the kept outputs of a fixed backbone.
     takes_features: ClassVar[bool] = False
     model: Classifier
 
-    def __init__(self, settings: C, context: Context, **shape: Any) -> None:
-        """`shape` overrides arguments of `Classifier`."""
+    def __init__(self, settings: C, context: Context, **classifier: object) -> None:
+        """`classifier` overrides arguments of `Classifier`."""
+        shape: dict[str, Any] = classifier
         super().__init__(settings, context)
         labelled = context.labelled("source")
         if len(labelled.classes) < 2:
@@ -106,9 +113,11 @@ class ClassifierMethod[C: ClassifierSettings](Method[C]):
 
     @property
     def network(self) -> Network:
+        """The model's first network, from a batch to logits shaped N,classes."""
         return self.model.networks[0]
 
     def train(self, mode: bool = True) -> Self:
+        """As for any module, but BatchNorm stays in evaluation mode if the settings fix it."""
         super().train(mode)
         for network in self.model.networks if self.settings.batch_norm == "fixed" else ():
             for layer in network.backbone.modules():
@@ -117,6 +126,7 @@ class ClassifierMethod[C: ClassifierSettings](Method[C]):
         return self
 
     def at_least_an_epoch(self, images: int) -> int:
+        """`images`, or more where an epoch of so few would be too short to be worth scoring."""
         cheap = self.on_features and self.model.trunk.whole
         return max(images, LEAST_FROZEN_STEPS * self.settings.batch_size * cheap)
 
@@ -157,6 +167,7 @@ class ClassifierMethod[C: ClassifierSettings](Method[C]):
         return features.unflatten(1, (-1, self.model.trunk.row_shape[0]))
 
     def change_pixels(self, images: Tensor, draws: Draws) -> Tensor:
+        """The augmentation that the settings ask for, from N,3,H,W to N,3,size,size."""
         settings = self.settings
         images = geometry.random_crop(images, self.context.image_size, draws)
         if settings.flip:
@@ -183,7 +194,7 @@ class ClassifierMethod[C: ClassifierSettings](Method[C]):
             new = [p for n in networks for p in (*n.neck.parameters(), *n.head.parameters())]
             groups = [{"params": bodies, "lr_scale": scale}, {"params": [*new, *more]}]
         if settings.optimizer == "sgd":
-            return self.sgd(groups)
+            return self._sgd(groups)
         # As is usual with AdamW, norms and biases do not decay.
         parted = [
             group
@@ -195,9 +206,10 @@ class ClassifierMethod[C: ClassifierSettings](Method[C]):
         return torch.optim.AdamW(parted, settings.lr, (settings.momentum, 0.999), fused=True)
 
     def backbone_lr_scale(self) -> float | None:
+        """The backbone's rate as a share of `lr`, or None for all of it."""
         return self.settings.backbone_lr_scale
 
-    def sgd(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
+    def _sgd(self, parameters: list[dict[str, Any]]) -> torch.optim.Optimizer:
         settings = self.settings
         return torch.optim.SGD(
             parameters,
@@ -221,10 +233,12 @@ class ClassifierMethod[C: ClassifierSettings](Method[C]):
         return self.optimizer
 
     def task_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The mean cross-entropy of logits shaped N,classes, with the settings' smoothing."""
         smoothing = self.settings.label_smoothing
         return functional.cross_entropy(logits, labels, label_smoothing=smoothing)
 
     def supervised_loss(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """`task_loss` of the network on a batch, in the form that `Step.minimise` takes."""
         task = self.task_loss(self.network(images), labels)
         return {"loss": task, "task": task}
 
@@ -259,9 +273,9 @@ class ClassifierMethod[C: ClassifierSettings](Method[C]):
     def neighbourhood(self, target: Images, count: int) -> Neighbourhood:
         """Of the first `count` target images, by the first trial's backbone as it starts."""
         context = self.context
-        trunk = fixed_part(context.reference, 1, context.image_size, context.device).trunk
+        trunk = fixed_part(self.reference, 1, context.image_size, context.device).trunk
         parts = self.parts
-        source = trunk.attach(parts.images).subset(parts.training(context.reference.target_share))
+        source = trunk.attach(parts.images).subset(parts.training(self.reference.target_share))
         return neighbourhood(source, trunk.attach(target).sample(count), parts.target_domain)
 
     def _scorer(self) -> TargetScores:
@@ -275,6 +289,7 @@ class ClassifierMethod[C: ClassifierSettings](Method[C]):
         )
 
     def labelled_scores(self) -> dict[str, float]:
+        """The accuracy on each labelled set that is not trained on."""
         scores = {"source_accuracy": self.accuracy(self.held_out)}
         scores |= {name: self.accuracy(images) for name, images in self._scored.items() if images}
         if "validation" in self.context.data:
@@ -359,5 +374,5 @@ class ClassifierMethod[C: ClassifierSettings](Method[C]):
         return next(iter(offered))
 
     @classmethod
-    def starter(cls, has_gpu: bool) -> dict[str, Any]:
+    def starter(cls, has_gpu: bool) -> dict[str, object]:
         return {"backbone": pretrained_start(has_gpu), "freeze": 1}

@@ -2,8 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -34,23 +34,28 @@ class Labeller(Model):
     test_role = Role(labels="required")
     test_mode = "max"
 
-    def predict(self, images: Tensor) -> list[dict[str, Any]]:
+    @property
+    def classes(self) -> list[str]:
+        """Their names, in the order of the logits."""
+        return cast(list[str], self.config["classes"])
+
+    def predict(self, images: Tensor) -> list[dict[str, object]]:
         probabilities, numbers = self(images).softmax(1).max(1)
         return [
-            {"label": self.config["classes"][number], "probability": probability}
+            {"label": self.classes[number], "probability": probability}
             for number, probability in zip(numbers.tolist(), probabilities.tolist(), strict=True)
         ]
 
-    def evaluate(self, images: Images, reference: Images | None) -> dict[str, Any]:
+    def evaluate(self, images: Images, reference: Images | None) -> Mapping[str, object]:
         """A row of `confusion` counts what the images of one true class were taken for."""
         assert isinstance(images, LabelledImages)
-        logits, classes = self.outputs(images), self.config["classes"]
+        logits, classes = self.outputs(images), self.classes
         confusion = np.zeros((len(classes), len(classes)), int)
         np.add.at(confusion, (images.labels, logits.argmax(1).numpy()), 1)
         rows = enumerate(zip(classes, confusion, strict=True))
         per_class = {name: float(row[n] / row.sum()) for n, (name, row) in rows if row.any()}
         details = {"per_class": per_class, "classes": classes, "confusion": confusion.tolist()}
-        return accuracies(logits, images.labels) | details
+        return {**accuracies(logits, images.labels), **details}
 
 
 def at_chance(logits: Tensor, labels: np.ndarray) -> bool:
@@ -67,6 +72,7 @@ class Network(nn.Module):
     """Takes images that are already `image_size` wide, or the outputs of the model's trunk."""
 
     def __init__(self, backbone: Backbone | Rest, bottleneck: int, classes: int) -> None:
+        """`bottleneck` is the width of a layer before the head, or 0 for none."""
         super().__init__()
         # The trunk, for a method that gives images to a network that has a fixed part.
         self.before: Callable[[Tensor], Tensor] | None = None
@@ -78,6 +84,7 @@ class Network(nn.Module):
         self.head = nn.Linear(bottleneck or backbone.width, classes)
 
     def features(self, images: Tensor) -> Tensor:
+        """What the head is given, shaped N,width."""
         return self.neck(self.backbone(self.before(images) if self.before else images))
 
     def forward(self, images: Tensor) -> Tensor:
@@ -93,7 +100,7 @@ class Classifier(Labeller):
         self,
         *,
         backbone: str,
-        backbone_args: dict[str, Any],
+        backbone_args: dict[str, object],
         classes: list[str],
         bottleneck: int = 0,
         members: int = 1,
@@ -132,10 +139,12 @@ class Classifier(Labeller):
         return self.logits_and_features(images)[1]
 
     def logits_and_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """For images of any size: logits shaped N,classes, and features shaped N,width."""
         images = self.prepare(images)
         return self.after_trunk(self.trunk(images) if self.split else images)
 
     def after_trunk(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The same two, from what the fixed part of the backbone gives."""
         features = [network.neck(network.backbone(values)) for network in self.networks]
         logits = [network.head(f) for network, f in zip(self.networks, features, strict=True)]
         if len(logits) == 1:

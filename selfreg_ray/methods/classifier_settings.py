@@ -1,6 +1,6 @@
 """The settings of every method that trains a classifier, with defaults that follow the backbone."""
 
-from typing import Any, Literal, Self
+from typing import Literal, Self, cast
 
 from pydantic import model_validator
 
@@ -26,6 +26,8 @@ SGD = {"lr": 0.01, "weight_decay": 5e-4, "backbone_lr_scale": 0.1}
 
 
 class AugmentSettings(Settings):
+    """The random changes to an image that `ClassifierMethod.augment` makes."""
+
     flip: bool = setting(False, "Mirror half of the images. Wrong for digits and text.")
     rotate: float = setting(0, "Largest turn, in degrees.", ge=0, le=180)
     shift: float = setting(0, "Largest move, as a share of the side.", ge=0, le=0.5)
@@ -42,7 +44,7 @@ class AugmentSettings(Settings):
             raise ValueError("zoom is [smallest, largest], both above 0")
         return self
 
-    def augmentation(self) -> dict[str, Any]:
+    def augmentation(self) -> dict[str, object]:
         """The settings above that change an image."""
         names = AugmentSettings.model_fields.keys() - Settings.model_fields.keys()
         values = {name: getattr(self, name) for name in sorted(names)}
@@ -88,21 +90,22 @@ class ClassifierSettings(AugmentSettings, BackboneSettings):
     reject_chance: bool = setting(True, "Reject an epoch that is at chance on the source.")
 
     @classmethod
-    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def defaults(cls, given: dict[str, object]) -> dict[str, object]:
         found = super().defaults(given)
         values = found | given
         if values["recipe"] == "paper" or not starts_trained(values):
             return found
         recipe = cls.pretrained_defaults(frozen=values["freeze"] == 1)
         rate = TRANSFORMER_LR if is_transformer(str(values["backbone"])) else CONVOLUTIONAL_LR
-        recipe["backbone_lr_scale"] = round(rate / recipe["lr"], 6)
+        recipe["backbone_lr_scale"] = round(rate / cast(float, recipe["lr"]), 6)
         return found | recipe | (SGD if given.get("optimizer") == "sgd" else {})
 
     @classmethod
-    def pretrained_defaults(cls, frozen: bool) -> dict[str, Any]:
+    def pretrained_defaults(cls, frozen: bool) -> dict[str, object]:
         """What replaces the declared defaults. `frozen` means that all of the backbone is fixed."""
         return PRETRAINED | (FROZEN if frozen else {})
 
     @property
     def follows_backbone(self) -> bool:
+        """Whether the defaults are those for a pretrained backbone."""
         return self.recipe == "auto" and self.starts_trained

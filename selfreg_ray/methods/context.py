@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -19,18 +19,34 @@ from selfreg_ray.methods.replay import Outputs, Replay
 from selfreg_ray.methods.workers import Workers
 from selfreg_ray.notices import pulse
 from selfreg_ray.seeds import derive_seed
+from selfreg_ray.spec.settings import Settings
+
+if TYPE_CHECKING:
+    from selfreg_ray.methods.model import Model
 
 
 def place[M: nn.Module](module: M, device: torch.device) -> M:
+    """Moves `module` to `device`, in the channels-last layout that batches have."""
     return module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def inference_batch(side: int) -> int:
+    """How many images of that side to put through a network at once, without gradients."""
     return min(max(2**21 // side**2, 4), 256)
 
 
 def infer(function: Callable[[Tensor, Draws], Tensor], images: Images, workers: Workers) -> Tensor:
-    """`function` of every image, on the CPU. Its draws are the same at every call."""
+    """Applies a function to every image, in batches that the workers share.
+
+    Args:
+        function: From a batch shaped N,3,H,W and random numbers, to a tensor with N rows. The
+            random numbers are the same at every call.
+        images: The set.
+        workers: From `Context.workers`.
+
+    Returns:
+        The rows of all images, in their order, on the CPU.
+    """
     size = inference_batch(images.pixels.shape[1])
     if images.features:
         size = max(2**21 // math.prod(images.features.views[0].shape[1:]), 4)
@@ -41,41 +57,61 @@ def infer(function: Callable[[Tensor, Draws], Tensor], images: Images, workers: 
             pulse()
             batch = images.take(batches[index], workers.device)
             mine[index] = function(batch, Draws(index, workers.device)).cpu()
-    results = {k: v for share in workers.gather_objects(mine) for k, v in share.items()}
+    results = {k: v for shard in workers.gather_objects(mine) for k, v in shard.items()}
     return torch.cat([results[index] for index in range(len(batches))])
 
 
 @dataclass(frozen=True)
 class Context:
-    # The test set is never among these, and a role without labels has none here.
+    """What a method is built with: its data, its stages and where it runs.
+
+    Attributes:
+        data: The sets by their keys in the spec. The test set is never among them, and a set
+            whose role has no labels has none here.
+        image_size: The side of the square that networks see.
+        load_size: The side that images are decoded to, before cropping.
+        holdout: The share that `split` holds out.
+        search_seed: Fixes what is held out, for every trial alike.
+        seed: This training's own. It differs in confirmation runs.
+        reference: The first trial's settings. `Method.reference` has them with their type.
+        objectives: The names of the metrics that this search optimises.
+        stages: The trained model of each stage, by its name.
+        workers: The processes that share each batch.
+        final: Whether this is the winner's last training, on the held-out images too.
+        has_rivals: Whether other methods compete, so that a metric must mean the same for all.
+    """
+
     data: Mapping[str, Images]
     image_size: int
     load_size: int
     holdout: float
-    # The search's seed fixes what is held out; the trial's differs in confirmation runs.
     search_seed: int
     seed: int
-    # The settings of the search's first trial. Objectives read these, so that no searched
-    # value changes how a trial is scored.
-    reference: Any
-    # The names of the metrics that this search optimises.
+    reference: Settings
     objectives: list[str]
-    stages: Mapping[str, Any]
+    stages: Mapping[str, "Model"]
     workers: Workers
-    # Whether this is the winner's last training, which learns from the held-out images too.
     final: bool = False
-    # Whether other methods compete in this search, so that a metric must mean the same for all.
     has_rivals: bool = False
 
     @property
     def device(self) -> torch.device:
+        """Where this worker's tensors are."""
         return self.workers.device
 
     def labelled(self, role: str) -> LabelledImages:
+        """The set of that key, such as `source`, whose role must have labels."""
         images = self.data[role]
         if not isinstance(images, LabelledImages):
             raise TypeError(f"the method's roles give data.{role} no labels")
         return images
+
+    def stage[M: nn.Module](self, name: str, kind: type[M]) -> M:
+        """The trained model of a stage, which must be of that class."""
+        model = self.stages[name]
+        if not isinstance(model, kind):
+            raise TypeError(f"the stage {name} is a {type(model).__name__}, not a {kind.__name__}")
+        return model
 
     def split[S: Images](self, images: S) -> tuple[S, S]:
         """The images to train on and those held out, the same for every trial."""
@@ -83,20 +119,36 @@ class Context:
         return images if self.final else training, held_out
 
     def infer(self, function: Callable[[Tensor], Tensor], images: Images) -> Tensor:
+        """`function` of every image, from batches shaped N,3,H,W. The result is on the CPU."""
         return infer(lambda batch, _: function(batch), images, self.workers)
 
     def first(self, images: Images, count: int = 8) -> Tensor:
-        """A few images for a picture."""
+        """The first `count` images, shaped N,3,H,W, for a picture."""
         return images.with_features(None).take(np.arange(min(count, len(images))), self.device)
 
 
 @dataclass(frozen=True)
 class Step:
-    """One training step. All that is random in it follows from the seed and `index`."""
+    """One training step. All that is random in it follows from the seed and `index`.
+
+    Attributes:
+        index: Counts the steps of the whole training, from 0.
+        epoch: Counts the epochs, from 0.
+        progress: From 0 at the first step of the whole training, towards 1.
+        batch_size: Images a step, over all workers together.
+        seed: The training's.
+        workers: The processes that share the batch.
+
+    >>> import torch
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> step = Step(0, 0, 0.0, batch_size=1, seed=0, workers=Workers(weight.device))
+    >>> step.update(3 * weight.sum(), torch.optim.SGD([weight], lr=0.5))
+    >>> weight.item()
+    -0.5
+    """
 
     index: int
     epoch: int
-    # From 0 at the first step of the whole training, towards 1.
     progress: float
     batch_size: int
     seed: int
@@ -109,31 +161,32 @@ class Step:
 
     @functools.cached_property
     def random(self) -> Draws:
+        """This step's random numbers."""
         workers = self.workers
         return Draws(
             derive_seed(self.seed, self.index), workers.device, workers.rank, workers.count
         )
 
     def images(self, images: Images) -> Tensor:
-        """This worker's share of the step's batch: float RGB in 0..1, at the decoded size."""
+        """This worker's shard of the step's batch: float RGB in 0..1, shaped N,3,H,W."""
         if images.streamed:
             images.prefetch(self._indices(images, self.index + 1))
         return images.take(self._indices(images, self.index), self.workers.device)
 
     def labelled(self, images: LabelledImages) -> tuple[Tensor, Tensor]:
-        """`images(images)`, and the number of each one's class."""
+        """The batch that `images` gives, and the number of each one's class, shaped N."""
         labels = torch.from_numpy(images.labels[self._indices(images, self.index)])
         return self.images(images), labels.to(self.workers.device, non_blocking=True)
 
     def indices(self, images: Images) -> Tensor:
-        """Where in `images` those of `images(images)` are."""
+        """Where in the set the images of this worker's shard are, shaped N."""
         places = torch.from_numpy(self._indices(images, self.index))
         return places.to(self.workers.device, non_blocking=True)
 
     def update(self, loss: Tensor, optimizer: Optimizer) -> None:
         """Moves the optimizer's parameters, and no others, by the gradient over all workers.
 
-        `loss` is a mean over this worker's share.
+        `loss` is a mean over this worker's shard.
         """
         self._backward(loss, optimizer)
         self._move(optimizer)
@@ -190,12 +243,12 @@ class Step:
 
     def _indices(self, images: Images, index: int) -> np.ndarray:
         """Shuffled passes follow one another without a gap, so every batch is full."""
-        share = self.batch_size // self.workers.count
-        start = index * self.batch_size + self.workers.rank * share
+        shard = self.batch_size // self.workers.count
+        start = index * self.batch_size + self.workers.rank * shard
         number, place = divmod(start, len(images))
-        if place + share <= len(images):
-            return _order(self.seed, images.name, len(images), number)[place : place + share]
-        passes, places = np.divmod(np.arange(start, start + share), len(images))
+        if place + shard <= len(images):
+            return _order(self.seed, images.name, len(images), number)[place : place + shard]
+        passes, places = np.divmod(np.arange(start, start + shard), len(images))
         orders = {p: _order(self.seed, images.name, len(images), int(p)) for p in np.unique(passes)}
         return np.concatenate([order[places[passes == p]] for p, order in orders.items()])
 

@@ -9,7 +9,7 @@ import math
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -40,7 +40,7 @@ class View:
     Views with the same `seed` get the same random numbers.
     """
 
-    key: Any
+    key: object
     change: Callable[[Tensor, Draws], Tensor]
     seed: int = 0
 

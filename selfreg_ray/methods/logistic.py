@@ -9,7 +9,22 @@ from torch.nn import functional
 def fit_logistic(
     features: Tensor, labels: Tensor, classes: int, penalty: float = 1.0
 ) -> tuple[Tensor, Tensor]:
-    """The weight and bias that minimise the summed cross-entropy plus penalty * |weight|² / 2."""
+    """Logistic regression, as scikit-learn's with `C = 1 / penalty`, on any device.
+
+    Args:
+        features: Shaped N,width.
+        labels: Class numbers, shaped N.
+        classes: How many classes there are.
+        penalty: Times half the squared weights, it is added to the summed cross-entropy.
+
+    Returns:
+        The weight, shaped classes,width, and the bias, shaped classes.
+
+    >>> import torch
+    >>> weight, bias = fit_logistic(torch.eye(2), torch.tensor([1, 0]), classes=2)
+    >>> (weight.T + bias).argmax(1).tolist()
+    [1, 0]
+    """
     weight = features.new_zeros(classes, features.shape[1], requires_grad=True)
     bias = features.new_zeros(classes, requires_grad=True)
     optimizer = torch.optim.LBFGS(

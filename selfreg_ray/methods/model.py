@@ -1,6 +1,7 @@
 """What a trial produces: a network that holds its own preprocessing and can be rebuilt."""
 
 import itertools
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -19,10 +20,17 @@ MODEL_TYPES: dict[str, type["Model"]] = {}
 
 
 class Model(nn.Module):
-    """`forward` takes float RGB in 0..1, shaped N,3,H,W, of any size.
+    """What a trial produces. `forward` takes float RGB in 0..1, shaped N,3,H,W, of any size.
 
     A subclass passes its constructor's arguments, as JSON values, to this one. They are stored
-    with the weights, and the same constructor rebuilds the model from them.
+    with the weights as `config`, and the same constructor rebuilds the model from them.
+
+    >>> import torch
+    >>> class Brightness(Model):
+    ...     def forward(self, images):
+    ...         return self.prepare(images).mean((1, 2, 3))
+    >>> Brightness(image_size=8, load_size=10)(torch.ones(2, 3, 30, 40)).shape
+    torch.Size([2])
     """
 
     # The name of the graph's output.
@@ -39,26 +47,33 @@ class Model(nn.Module):
 
     @classmethod
     def type_name(cls) -> str:
+        """What a stored model calls its class."""
         return cls.__name__ if cls.__module__.startswith("selfreg_ray.") else f"own.{cls.__name__}"
 
     @classmethod
     def upgraded(
-        cls, config: dict[str, Any], tensors: dict[str, Tensor]
-    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        cls, config: dict[str, object], tensors: dict[str, Tensor]
+    ) -> tuple[dict[str, object], dict[str, Tensor]]:
         """What an earlier version of this class stored, as this version needs it."""
         return config, tensors
 
-    def __init__(self, *, image_size: int, load_size: int, **config: Any) -> None:
+    def __init__(self, *, image_size: int, load_size: int, **config: object) -> None:
+        """Images are resized to `load_size`, and then cropped to `image_size`."""
         super().__init__()
         self.image_size, self.load_size = image_size, load_size
-        self.config = {"image_size": image_size, "load_size": load_size, **config}
+        self.config: dict[str, object] = {
+            "image_size": image_size,
+            "load_size": load_size,
+            **config,
+        }
 
     @property
     def device(self) -> torch.device:
+        """Where its weights are."""
         return next(itertools.chain(self.parameters(), self.buffers())).device
 
     def prepare(self, images: Tensor) -> Tensor:
-        """Resizes to `load_size`, as decoding does, and takes the centre `image_size`."""
+        """Resizes N,3,H,W to `load_size`, as decoding does, and takes the centre `image_size`."""
         size = (self.load_size, self.load_size)
         if torch.compiler.is_exporting() or images.shape[-2:] != size:
             images = functional.interpolate(images, size, mode="bilinear", antialias=True)
@@ -73,11 +88,11 @@ class Model(nn.Module):
         return {"model": (self, ["images"])}
 
     def files(self) -> dict[str, bytes]:
-        """Further files for an export."""
+        """Further files for an export, by their names."""
         return {}
 
     def embed(self, images: Tensor) -> Tensor | None:
-        """Features to plot domains and classes by, if the model has such."""
+        """Features shaped N,width to plot domains and classes by, if the model has such."""
         return None
 
     def embeddings(self, images: Images, count: int) -> Tensor | None:
@@ -87,13 +102,14 @@ class Model(nn.Module):
         embed: Any = self.embed
         return infer(lambda batch, _: embed(batch), images.sample(count), Workers(self.device))
 
-    def predict(self, images: Tensor) -> list[dict[str, Any]]:
+    def predict(self, images: Tensor) -> list[dict[str, object]]:
         """One row for each image. A tensor under the key `image` is written to a file."""
         return [{self.output: row} for row in self(images).tolist()]
 
-    def evaluate(self, images: Images, reference: Images | None) -> dict[str, Any]:
+    def evaluate(self, images: Images, reference: Images | None) -> Mapping[str, object]:
         """Scores on `images`. `reference` is the labelled training set, where one is at hand."""
         raise InputError(f"a {self.type_name()} model has no score to compute")
 
     def outputs(self, images: Images) -> Tensor:
+        """`forward` of every image of the set, on the CPU."""
         return infer(lambda batch, _: self(batch), images, Workers(self.device))

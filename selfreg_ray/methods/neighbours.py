@@ -35,7 +35,10 @@ def nearest(features: Tensor, count: int) -> Tensor:
 
 
 def spread(probabilities: Tensor, neighbours: Tensor, strength: float) -> Tensor:
-    """Label propagation: a row becomes `strength` parts its neighbours', and the rest its own."""
+    """Label propagation: a row becomes `strength` parts its neighbours', and the rest its own.
+
+    `probabilities` is shaped N,classes, and `neighbours` holds row numbers, shaped N,k.
+    """
     result = probabilities
     for _ in range(SPREADING_ROUNDS):
         around = functional.embedding_bag(neighbours, result, mode="mean")
@@ -51,18 +54,27 @@ def modularity(predicted: Tensor, neighbours: Tensor) -> float:
 
 @dataclass(frozen=True)
 class Neighbourhood:
-    """For each image of a target set, in its order."""
+    """What a frozen backbone says of N target images. `ClassifierMethod.neighbourhood` makes it.
+
+    Attributes:
+        neighbours: Each image's most similar others, the nearest first, shaped N,32.
+        logits: The probe's, shaped N,classes.
+        centring: What those gain if the source's mean feature is moved to the target's.
+        shifts: For each domain of the source, the target's mean feature less its own.
+        anchor: The probe's classes after smoothing over the neighbours, shaped N.
+    """
 
     neighbours: Tensor
-    # The probe's logits, and what they gain if the target's mean feature is moved to the source's.
     logits: Tensor
     centring: Tensor
-    # For each domain of the source, the target's mean feature less its own.
     shifts: Tensor
     anchor: Tensor
 
     def scores(self, predicted: Tensor) -> dict[str, float]:
-        """Modularity alone would not notice swapped classes, so the probe has a say too."""
+        """`neighbour_agreement` and its parts, for predicted class numbers shaped N.
+
+        Modularity alone would not notice swapped classes, so the probe has a say too.
+        """
         clustered = modularity(predicted, self.neighbours[:, :SCORING_NEIGHBOURS])
         anchored = float((predicted == self.anchor).float().mean())
         return {
@@ -106,7 +118,7 @@ def neighbourhood(
 
 
 def unit_features(images: Images) -> Tensor:
-    """The first view of a whole trunk's outputs, at length 1, on the CPU."""
+    """A set's kept features of a wholly frozen backbone, at length 1, shaped N,width."""
     assert images.features
     rows = images.features.views[0][images.features.places[images.rows]]
     return functional.normalize(torch.from_numpy(rows).flatten(1))

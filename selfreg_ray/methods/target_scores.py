@@ -21,6 +21,7 @@ OBJECTIVES: Modes = dict.fromkeys(
 
 
 def uses_neighbours(objectives: Collection[str]) -> bool:
+    """Whether any of these objectives is scored on all the target, by its neighbours."""
     return NEIGHBOUR_AGREEMENT in objectives or LABELLED_AGREEMENT in objectives
 
 

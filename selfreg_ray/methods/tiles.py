@@ -15,11 +15,12 @@ MARGIN = 96
 _SAMPLE_SIDE = 128
 
 
-def is_large(images: Tensor) -> bool:
+def needs_tiles(images: Tensor) -> bool:
+    """Whether images shaped N,C,H,W are too large to go through a network whole."""
     return images.shape[2] * images.shape[3] > WHOLE_PIXELS
 
 
-def sample_of(image: Tensor, unit: int) -> Tensor:
+def sample_crops(image: Tensor, unit: int) -> Tensor:
     """A batch of crops from all over one image, which stands in for it in statistics.
 
     `image` is 1,C,H,W, and `unit` is what the network needs the sides to be a multiple of.
@@ -36,7 +37,11 @@ def sample_of(image: Tensor, unit: int) -> Tensor:
 
 
 def in_tiles(function: Callable[[Tensor], Tensor], image: Tensor, unit: int) -> Tensor:
-    """`function` of `image`, where `function` keeps sizes and looks only at nearby pixels."""
+    """`function` of an image shaped 1,C,H,W, computed in overlapping tiles.
+
+    `function` must keep sizes, and look only at nearby pixels. `unit` is what it needs the sides
+    to be a multiple of.
+    """
     tile, margin = _rounded_up(TILE, unit), _rounded_up(MARGIN, unit)
     result = torch.empty_like(image, dtype=torch.float16)  # That is ample for 8-bit pixels.
     for top, left in product(*(range(0, length, tile) for length in image.shape[2:])):

@@ -33,7 +33,7 @@ def weights_file(url: str) -> str:
         return url
     if fs.isfile(f"{path}/run.json"):
         run = RunFolder(url)
-        if not (winner := run.manifest().winner):
+        if not (winner := run.manifest().result):
             raise Outage(f"the run {url} has no winner; export a trial, and name that folder")
         return f"{url}/{run.record(winner).weights}"
     if fs.isfile(f"{path}/{_EXPORTED}"):
@@ -53,7 +53,9 @@ def _digest(url: str, changed: str) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
-def read_weights(url: str, backbone: tuple[str, dict[str, Any]] | None = None) -> dict[str, Tensor]:
+def read_weights(
+    url: str, backbone: tuple[str, dict[str, object]] | None = None
+) -> dict[str, Tensor]:
     """Every tensor, by its dotted path. A model of ours must be of `backbone`, name and args."""
     fs, path = open_url(weights_file(url))
     try:

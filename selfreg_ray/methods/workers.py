@@ -1,7 +1,7 @@
 """The processes that share each batch of one trial."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 import torch.distributed as dist
@@ -10,7 +10,13 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Workers:
-    """With one worker, every operation returns its input."""
+    """The processes that share each batch. With one, every operation returns its input.
+
+    Attributes:
+        device: Where this worker's tensors are.
+        rank: Its number, from 0.
+        count: How many there are.
+    """
 
     device: torch.device
     rank: int = 0
@@ -18,20 +24,23 @@ class Workers:
 
     @classmethod
     def of_process_group(cls, device: torch.device) -> Self:
+        """Those of the process group that `torch.distributed` has formed."""
         return cls(device, dist.get_rank(), dist.get_world_size())
 
-    def gather(self, share: Tensor) -> Tensor:
-        """The whole batch from each worker's share, without gradients."""
+    def gather(self, shard: Tensor) -> Tensor:
+        """The whole batch from each worker's shard, joined on the first axis, without gradients."""
         if self.count == 1:
-            return share.detach()
-        shares = [share.new_empty(share.shape) for _ in range(self.count)]
-        dist.all_gather(shares, share.detach().contiguous())
-        return torch.cat(shares)
+            return shard.detach()
+        shards = [shard.new_empty(shard.shape) for _ in range(self.count)]
+        dist.all_gather(shards, shard.detach().contiguous())
+        return torch.cat(shards)
 
-    def share(self, whole: Tensor) -> Tensor:
+    def shard(self, whole: Tensor) -> Tensor:
+        """This worker's rows of a tensor for the whole batch."""
         return whole.chunk(self.count)[self.rank]
 
-    def gather_objects(self, value: Any) -> list[Any]:
+    def gather_objects[T](self, value: T) -> list[T]:
+        """Every worker's `value`, in the order of their ranks."""
         values = [value] * self.count
         if self.count > 1:
             dist.all_gather_object(values, value)
@@ -56,7 +65,7 @@ class Workers:
         used = used.to(self.device, non_blocking=True)
         self.average_([*gradients, used])
         if any(parameter.grad is None for parameter in parameters):  # Reading waits for the card.
-            for parameter, gradient, share in zip(
+            for parameter, gradient, users in zip(
                 parameters, gradients, used.tolist(), strict=True
             ):
-                parameter.grad = gradient if share else None
+                parameter.grad = gradient if users else None

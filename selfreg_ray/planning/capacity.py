@@ -51,41 +51,41 @@ class Capacity:
         )
 
     def slots(self, gpus: float) -> int:
-        """Trials that fit at once if each worker has that share of a card."""
+        """Trials that fit at once if each worker has that fraction of a card."""
         workers = 0
         for node in self.usable:
             by_card = node.gpus * math.floor(1 / gpus + 1e-6) if gpus else math.inf
             workers += int(min(node.cpus // self.resources.cpus, by_card))
         return workers // self.resources.workers
 
-    def share(self, record: Record | None) -> float:
+    def gpu_fraction(self, record: Record | None) -> float:
         """With `auto`, a method gets a whole card until one of its trials has been measured."""
-        share = self._asked()
-        if not record or not share:
-            return share
+        fraction = self._asked()
+        if not record or not fraction:
+            return fraction
         if self.resources.gpus == "auto" and self.resources.workers == 1:
             needed = HEADROOM * self._peaks.get(record.method, 1)
-            # Shares are powers of two, so that they fill a card and actors can be reused. They
+            # Fractions are powers of two, so that they fill a card and actors can be reused. They
             # go no lower than the CPUs can keep busy, which would only limit a trial's memory.
-            while share / 2 >= max(needed, 1 / MOST_TRIALS_A_CARD):
-                if self.slots(share / 2) == self.slots(share):
+            while fraction / 2 >= max(needed, 1 / MOST_TRIALS_A_CARD):
+                if self.slots(fraction / 2) == self.slots(fraction):
                     break
-                share /= 2
-        return max(share, self._floors.get(record.id, 0))
+                fraction /= 2
+        return max(fraction, self._floors.get(record.id, 0))
 
-    def shares_to_ask_for(self, record: Record | None) -> list[float]:
+    def fractions_to_ask_for(self, record: Record | None) -> list[float]:
         """Until a card has come, nobody knows whether the autoscaler has any to give."""
         undecided = isinstance(self.resources.gpus, str) and not self._asked()
-        return [1, 0] if undecided else [self.share(record)]
+        return [1, 0] if undecided else [self.gpu_fraction(record)]
 
     def measure(self, record: Record) -> None:
         if record.gpu_memory:
             self._peaks[record.method] = max(self._peaks.get(record.method, 0), record.gpu_memory)
 
-    def enlarge(self, record: Record, share: float) -> bool:
-        """After running out of memory with `share`. False if there is no more to give."""
-        self._floors[record.id] = min(2 * share, 1)
-        return 0 < share < 1
+    def enlarge(self, record: Record, fraction: float) -> bool:
+        """After running out of memory with `fraction`. False if there is no more to give."""
+        self._floors[record.id] = min(2 * fraction, 1)
+        return 0 < fraction < 1
 
     def _asked(self) -> float:
         """A sick node's cards count too: a search must not slip onto its CPUs without a word."""

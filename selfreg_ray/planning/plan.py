@@ -62,7 +62,7 @@ class Plan:
     def slots(self) -> int:
         """How many jobs like the newest can run at once on the nodes that are there."""
         self.capacity.avoided = self.troubles.avoided
-        fit = self.capacity.slots(self.capacity.share(self.newest))
+        fit = self.capacity.slots(self.capacity.gpu_fraction(self.newest))
         return min(fit, self.search.spec.search.parallel or fit)
 
     @property
@@ -160,8 +160,8 @@ class Plan:
 
     def is_outdated(self, job: Job) -> bool:
         """Whether it asks for other cards or nodes than it would now."""
-        share = self.capacity.share(self.ledger.records[job.record.id])
-        return (job.gpus, job.avoid) != (share, self.troubles.avoided)
+        fraction = self.capacity.gpu_fraction(self.ledger.records[job.record.id])
+        return (job.gpus, job.avoid) != (fraction, self.troubles.avoided)
 
     def is_working(self) -> None:
         """A job is busy, though it has had nothing to report for a while."""
@@ -183,12 +183,12 @@ class Plan:
             late = self.trials.budget.seconds_for_trials(max(self.slots, 1)) <= 0
             if late and record.state == "running" and record.weights:
                 self.trials.stop(record)
-        share = self.capacity.share(record)
-        packs = 0 < share < job.gpus and self.manifest.spec.search.trials > 1
+        fraction = self.capacity.gpu_fraction(record)
+        packs = 0 < fraction < job.gpus and self.manifest.spec.search.trials > 1
         if record.finished or record.state == "paused":
             self._close(record)
-        elif packs or (share and not job.gpus):
-            # Its memory is now known, or cards have come, so it goes on with another share.
+        elif packs or (fraction and not job.gpus):
+            # Its memory is now known, or cards have come, so it goes on with another fraction.
             self.withdraw(job.key)
         self._changed(record)
 
@@ -253,9 +253,9 @@ class Plan:
             self._to_score = {k: v for k, v in self._to_score.items() if k in needed}
         for name, embedding in self._to_score.items():
             if name not in self.active and self.troubles.may_start(records[name]):
-                share = self.capacity.share(records[name])
+                fraction = self.capacity.gpu_fraction(records[name])
                 more = {"embedding": embedding, "analysis": name == self.manifest.result}
-                return self.search.job(records[name], run, {}, share, scoring=True, **more)
+                return self.search.job(records[name], run, {}, fraction, scoring=True, **more)
         for record in [r for r in self.open.values() if r.id not in self.active]:
             staged = {name: records[stage] for name, stage in record.stages.items()}
             broken = [s for s in staged.values() if s.finished and s.state != "complete"]
@@ -273,7 +273,7 @@ class Plan:
                 self.ledger.save(record)
                 self._changed(record)
                 weights = {name: stage.weights or "" for name, stage in staged.items()}
-                return self.search.job(record, run, weights, self.capacity.share(record))
+                return self.search.job(record, run, weights, self.capacity.gpu_fraction(record))
         return None
 
     def _helper(self) -> Job | None:

@@ -127,7 +127,7 @@ def _best_first(sets: Sets) -> Iterator[Sizing]:
 
 def feature_seconds(cores: int) -> float:
     """Times one block of the small backbone on every core at once, as a search would load them."""
-    block = timm_model(SMALL.name, False, img_size=FULL_SIZE, depth=1).blocks[0].eval()
+    block = timm_model(SMALL.name, False, img_size=FULL_SIZE, depth=1).get_submodule("blocks.0")
     tokens = torch.zeros(5, (FULL_SIZE // PATCH) ** 2 + 1, SMALL.width)
 
     @torch.no_grad()

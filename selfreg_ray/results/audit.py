@@ -1,4 +1,4 @@
-"""How well the objective ranked trials, judged on the test set after the winner was fixed."""
+"""How well the objective ranked trials, by the test set after the winner was fixed."""
 
 from collections.abc import Iterable
 

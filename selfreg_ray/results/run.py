@@ -41,10 +41,12 @@ class StoredRun:
 
     @property
     def url(self) -> str:
+        """The run's folder, as a path or a URL."""
         return self.folder.url
 
     @property
     def name(self) -> str:
+        """The name that it was started under."""
         return self.manifest.name
 
     @property
@@ -54,6 +56,7 @@ class StoredRun:
 
     @property
     def front(self) -> list[Record]:
+        """With several objectives, the trials that no other beats in all of them."""
         return pareto_front(self.trials)
 
     @property
@@ -102,6 +105,7 @@ class StoredRun:
 
     @property
     def study(self) -> "optuna.Study":
+        """The trials as an Optuna study in memory, for Optuna's own plots and analyses."""
         from selfreg_ray.results.study import study_of
 
         return study_of(self.manifest, self.trials)
@@ -117,6 +121,7 @@ class StoredRun:
         return rows
 
     def dataframe(self) -> "pandas.DataFrame":
+        """`rows` as a pandas table."""
         import pandas
 
         return pandas.DataFrame(self.rows())

@@ -60,11 +60,11 @@ class Demand:
             return True
         return False
 
-    def ask(self, count: int, shares: list[float], avoid: tuple[str, ...]) -> None:
-        """For `count` trials with each of these shares of a card, and for nothing else."""
+    def ask(self, count: int, fractions: list[float], avoid: tuple[str, ...]) -> None:
+        """For `count` trials with each of these fractions of a card, and for nothing else."""
         import ray
 
-        wanted = {(share, avoid): min(count, MOST_DEMAND) for share in shares}
+        wanted = {(fraction, avoid): min(count, MOST_DEMAND) for fraction in fractions}
         for kind in wanted.keys() | self._groups.keys():
             groups = self._groups.setdefault(kind, [])
             while len(groups) > wanted.get(kind, 0):

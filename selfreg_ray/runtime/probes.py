@@ -48,8 +48,8 @@ def check_nodes(search: PreparedSearch, storage: Folder) -> list[NodeCheck]:
     import ray
 
     resources, patience = search.spec.resources, search.spec.search.patience
-    shares = [1, 0] if isinstance(resources.gpus, str) else [resources.gpus]
-    groups = [ray.util.placement_group([bundle(resources, share)]) for share in shares]
+    fractions = [1, 0] if isinstance(resources.gpus, str) else [resources.gpus]
+    groups = [ray.util.placement_group([bundle(resources, fraction)]) for fraction in fractions]
     try:
         placed = [group.ready() for group in groups]
         if next(_answers(placed, "a node that can hold a trial", patience), None) is None:

@@ -107,8 +107,8 @@ class _Link:
         # A job that is not placed yet is demand itself, and must not be overtaken.
         if plan.capacity.may_grow and (not self.unstarted or not plan.unmet):
             count = plan.unmet if len(plan.active) >= plan.slots else 0
-            shares = plan.capacity.shares_to_ask_for(plan.newest)
-            self.demand.ask(count, shares, plan.troubles.avoided)
+            fractions = plan.capacity.fractions_to_ask_for(plan.newest)
+            self.demand.ask(count, fractions, plan.troubles.avoided)
 
     def __reduce__(self) -> Any:
         """Tune pickles its searcher and scheduler when it starts, and we never restore them."""

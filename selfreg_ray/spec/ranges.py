@@ -9,7 +9,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictInt, model_validator
 
 # Parameter name to the value, or list of values, under which another parameter applies.
-Condition = dict[str, Any]
+Condition = dict[str, object]
 
 
 def holds(condition: Condition, values: dict[str, Any]) -> bool:
@@ -25,6 +25,8 @@ def canonical(value: Any) -> str:
 
 
 class Strict(BaseModel):
+    """A pydantic model that cannot change, and refuses unknown keys and infinite numbers."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 

@@ -1,34 +1,45 @@
 """One declaration for each setting: type, default, default range and description."""
 
 import difflib
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from types import EllipsisType
+from typing import Any, cast
 
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 
-from selfreg_ray.spec.ranges import Choices, Condition, Dimension, Range, Strict
+from selfreg_ray.spec.ranges import Choices, Dimension, Range, Strict
 
 
-def setting(
-    default: Any,
+def setting[T](
+    default: T | EllipsisType,
     description: str,
     *,
     search: Dimension | None = None,
-    when: Condition | None = None,
-    **bounds: Any,
-) -> Any:
-    """Declare a field of a `Settings` class.
+    when: Mapping[str, object] | None = None,
+    **bounds: float,
+) -> T:
+    """Declares a field of a `Settings` class.
 
-    `search` is the range that `selfreg init` proposes, `when` names the choice under which the
-    setting applies, and `bounds` are pydantic's (`gt`, `ge`, `lt`, `le`, `min_length`).
+    Args:
+        default: Its value where a spec gives none.
+        description: One sentence, for `selfreg init` and the reference.
+        search: The range or the choices that `selfreg init` proposes.
+        when: Other settings, with the value or values under which this one applies.
+        bounds: pydantic's, such as `gt`, `ge`, `lt`, `le` and `min_length`.
+
+    >>> class Mine(Settings):
+    ...     lr: float = setting(0.1, "Learning rate.", gt=0, search=log_range(0.01, 1))
+    >>> Mine().lr, Mine(lr=0.5, epochs=3).epochs
+    (0.1, 3)
     """
     extra: dict[str, Any] = {}
+    more: dict[str, Any] = {"description": description, "json_schema_extra": extra, **bounds}
     if search:
         extra["search"] = search.model_dump(exclude_defaults=True)
     if when:
-        extra["when"] = when
-    return Field(default, description=description, json_schema_extra=extra, **bounds)
+        extra["when"] = dict(when)
+    return cast(T, Field(default, **more))
 
 
 def declared(field: FieldInfo, key: str) -> dict[str, Any]:
@@ -38,14 +49,17 @@ def declared(field: FieldInfo, key: str) -> dict[str, Any]:
 
 
 def log_range(low: float, high: float) -> Range:
+    """Numbers from `low` to `high`, with each factor of ten as likely as any other."""
     return Range(low=low, high=high, log=True)
 
 
 def linear_range(low: float, high: float) -> Range:
+    """Numbers from `low` to `high`, evenly. An integer setting gets integers."""
     return Range(low=low, high=high)
 
 
-def one_of(*choices: Any) -> Choices:
+def one_of(*choices: object) -> Choices:
+    """A choice among these values."""
     return Choices(choices=list(choices))
 
 
@@ -59,7 +73,7 @@ class Settings(Strict):
     epoch_steps: int | None = setting(None, "Steps an epoch, if not one pass.", ge=1)
 
     @classmethod
-    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def defaults(cls, given: dict[str, object]) -> dict[str, object]:
         """Each setting's default. A subclass may let some follow the values that are `given`."""
         return {name: f.default for name, f in cls.model_fields.items() if not f.is_required()}
 

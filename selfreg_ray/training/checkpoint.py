@@ -61,7 +61,7 @@ def restore_model(
     kind = model_type(header["type"])
     config, tensors = kind.upgraded(header["config"], tensors)
     with fixed_seed():  # Leaves the caller's random state alone.
-        model: Any = kind(**config, **known)
+        model: Any = kind(**(known | config))
     if key[0] and not known:
         assert run
         name = trunk_file(key[0])
@@ -107,7 +107,9 @@ def restore_state(method: Method[Any], tensors: dict[str, Tensor]) -> None:
     groups: dict[str, dict[str, Tensor]] = {}
     for path, tensor in tensors.items():
         group, _, key = path.partition("/")
-        groups.setdefault(group, {})[key] = tensor
+        attribute, dot, rest = key.partition(".")
+        key = method.former_names.get(attribute, attribute) + dot + rest
+        groups.setdefault(method.former_names.get(group, group), {})[key] = tensor
     _load_trained(method, groups.get("module", {}))
     for name, optimizer in optimizers(method).items():
         parameters = [p for group in optimizer.param_groups for p in group["params"]]

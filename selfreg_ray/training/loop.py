@@ -110,7 +110,7 @@ class Loop:
 
     @torch.no_grad()
     def _evaluate(self, epoch: int) -> Evaluation:
-        # Each worker has BatchNorm statistics of its own shares; all must score one model.
+        # Each worker has BatchNorm statistics of its own shards; all must score one model.
         averaged = [b for name, b in self.method.named_buffers() if ".running_" in name]
         self._workers.average_(averaged)
         return self.method.eval().evaluate(epoch)

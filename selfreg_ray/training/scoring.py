@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import safetensors.numpy
@@ -29,25 +30,22 @@ def score(job: Job, workers: Workers) -> Scored:
     assert record.weights
     torch.set_num_threads(job.resources.cpus)
     model = read_model(job.folder, record.weights, workers.device)
-    report, scores = Scored(), {}
+    report = Scored()
+    scores: Mapping[str, object] = {}
     if "test" in data and model.test_mode:
         scores = model.evaluate(data["test"], data.get("source"))
         report.test = finite({k: v for k, v in scores.items() if not isinstance(v, list | dict)})
         report.metric = Objective(name=next(iter(report.test)), mode=model.test_mode)
     if job.embedding and (content := _embeddings(model, data)):
         report.files[f"embeddings/{record.id}.safetensors"] = content
-    if (
-        job.analysis
-        and isinstance(model, Labeller)
-        and len(model.config["classes"]) <= MOST_CLASSES
-    ):
+    if job.analysis and isinstance(model, Labeller) and len(model.classes) <= MOST_CLASSES:
         analysis = _analysis(model, data.get("target"), scores.get("confusion"))
         report.files[f"analysis/{record.id}.json"] = analysis.model_dump_json().encode()
     return report
 
 
 def _analysis(model: Labeller, target: Images | None, confusion: Any) -> Analysis:
-    analysis = Analysis(classes=model.config["classes"], confusion=confusion)
+    analysis = Analysis(classes=model.classes, confusion=confusion)
     if target is not None:
         target = target.sample(ANALYSED_IMAGES)
         probabilities, predicted = model.outputs(target).float().softmax(1).nan_to_num().max(1)

@@ -83,7 +83,9 @@ def build(job: Job, workers: Workers) -> Method[Any]:
     except ValidationError as error:  # They were valid on the driver, so a file must be away.
         raise Outage(explain(error, "params")) from None
     stages = {
-        name: restore_model(run.read_cached(file, job.created), device, run, file)
+        method_type.former_names.get(name, name): restore_model(
+            run.read_cached(file, job.created), device, run, file
+        )
         for name, file in job.stages.items()
     }
     context = Context(

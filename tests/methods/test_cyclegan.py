@@ -111,24 +111,24 @@ def test_only_a_residuals_last_layer_learns_slowly_and_moments_keep_their_order(
 
 
 def _judging(name="test_resnet"):
-    torch.save(timm.create_model(name).state_dict(), "judge.pth")
-    return {"discriminator_backbone": name, "discriminator_weights": "judge.pth"}
+    torch.save(timm.create_model(name).state_dict(), "discriminator.pth")
+    return {"discriminator_backbone": name, "discriminator_weights": "discriminator.pth"}
 
 
 def test_feature_discriminators_teach_the_generators_and_save_only_their_heads():
     loop = built(tiny("cyclegan", lambda_cyc=0, discriminator_lr=1e-3, **_judging()))
     method, images = loop.method, torch.rand(2, 3, 16, 16)
-    before = method.judges[0].maps(images)
+    before = method.discriminators[0].maps(images)
     loop.step(0)
     assert [features.shape[2] for features in before] == [4, 2]
-    assert all(map(torch.equal, before, method.judges[0].maps(images)))
+    assert all(map(torch.equal, before, method.discriminators[0].maps(images)))
     assert not torch.equal(method.model.to_target(images), images)
-    assert all(".heads." in name for name in method.judges.state_dict())
-    assert method.judge_optimizer.param_groups[0]["lr"] == 1e-3
+    assert all(".heads." in name for name in method.discriminators.state_dict())
+    assert method.discriminator_optimizer.param_groups[0]["lr"] == 1e-3
 
 
 def test_a_network_cannot_both_teach_and_score():
-    same_network = {"kid_backbone": "test_resnet", "kid_weights": "judge.pth"}
+    same_network = {"kid_backbone": "test_resnet", "kid_weights": "discriminator.pth"}
     with pytest.raises(selfreg_ray.InputError, match="fool the network that scores"):
         built(tiny("cyclegan", **_judging(), **same_network))
 
@@ -157,21 +157,25 @@ def test_three_generator_calls_give_the_six_calls_losses():
     for parameter in method.model.parameters():
         parameter.data.normal_(std=0.05)
     a, b = 2 * torch.rand(2, 2, 3, 16, 16) - 1
-    g, f, (judge_a, judge_b) = method.model.to_target, method.model.to_source, method.judges
+    g, f, (discriminator_a, discriminator_b) = (
+        method.model.to_target,
+        method.model.to_source,
+        method.discriminators,
+    )
     found = method.generator_losses(a, b)
     close(
         found["adversarial"],
-        ((judge_b(g(a)) - 1) ** 2).mean() + ((judge_a(f(b)) - 1) ** 2).mean(),
+        ((discriminator_b(g(a)) - 1) ** 2).mean() + ((discriminator_a(f(b)) - 1) ** 2).mean(),
         1e-4,
     )
     close(found["cycle"], (f(g(a)) - a).abs().mean() + (g(f(b)) - b).abs().mean(), 1e-4)
     close(found["identity"], (g(b) - b).abs().mean() + (f(a) - a).abs().mean(), 1e-4)
 
 
-@pytest.mark.parametrize("idle", ["generator", "judge"])
+@pytest.mark.parametrize("idle", ["generator", "discriminator"])
 def test_each_update_leaves_the_other_side_alone(idle):
     loop = built(tiny("cyclegan"))
-    sides = {"generator": loop.method.model, "judge": loop.method.judges}
+    sides = {"generator": loop.method.model, "discriminator": loop.method.discriminators}
     before = {name: state(side) for name, side in sides.items()}
     getattr(loop.method, f"{idle}_optimizer").step = lambda: None
     loop.step(0)
@@ -192,7 +196,7 @@ def test_rate_decays_over_the_last_third():
     loop, rates = built(tiny("cyclegan")), []
     for index in (0, 8, 10):
         loop.step(index)
-        rates.append(loop.method.judge_optimizer.param_groups[0]["lr"])
+        rates.append(loop.method.discriminator_optimizer.param_groups[0]["lr"])
     close(rates, [2e-4, 2e-4, 1e-4])
 
 

@@ -15,7 +15,7 @@ from tests.support import GOLDEN, built, close, drive, same, state, tensor, tiny
 PEERS = (("sd", "td"), ("td", "sd"))
 
 
-def judged(logits, kappa):
+def thresholded(logits, kappa):
     confidence, labels = logits.softmax(1).max(1)
     return labels, confidence >= losses.adaptive_threshold(confidence, kappa)
 
@@ -25,7 +25,7 @@ def test_threshold_matches_the_worked_examples():
     for case, wanted in zip(given["cases"], expected["cases"], strict=True):
         logits = tensor(case["logits"])
         close(losses.adaptive_threshold(logits.softmax(1).amax(1), case["kappa"]), wanted["tau"])
-        assert judged(logits, case["kappa"])[1].tolist() == wanted["confident"]
+        assert thresholded(logits, case["kappa"])[1].tolist() == wanted["confident"]
 
 
 @pytest.mark.parametrize(("own", "peer"), PEERS)
@@ -37,10 +37,10 @@ def test_losses_match_the_worked_examples(own, peer):
         losses.fixed_mixup(mixed, labels, logits.argmax(1), given[f"lambda_{own}"]), expected[own]
     )
     close(
-        losses.matching(logits, *judged(peers, 1)),
+        losses.matching(logits, *thresholded(peers, 1)),
         GOLDEN["fixbi_bidirectional_matching"]["expected"][own],
     )
-    labels, confident = judged(logits, 1)
+    labels, confident = thresholded(logits, 1)
     found = losses.self_penalization(logits, labels, ~confident, tensor(5))
     close(found, GOLDEN["fixbi_self_penalization"]["expected"][own])
     given, expected = GOLDEN["fixbi_consistency"].values()
@@ -51,13 +51,13 @@ def test_losses_match_the_worked_examples(own, peer):
 def test_losses_are_finite_and_not_negative_however_saturated(seed, kappa, scale):
     one, other = scale * torch.randn(2, 16, 5, generator=torch.Generator().manual_seed(seed))
     one.requires_grad_()
-    labels, confident = judged(one, kappa)
+    labels, confident = thresholded(one, kappa)
     assert (~confident).float().mean() <= 1 / (1 + kappa**2)
     everyone, temperature = torch.ones(16, dtype=torch.bool), torch.tensor(1.0)
     found = torch.stack(
         [
             losses.fixed_mixup(one, other.argmax(1), labels, 0.7),
-            losses.matching(one, *judged(other, kappa)),
+            losses.matching(one, *thresholded(other, kappa)),
             losses.self_penalization(one, labels, everyone, temperature),
             losses.consistency(one, other),
         ]
@@ -82,7 +82,7 @@ def test_both_networks_start_from_dann_and_both_change():
 
 def test_matching_sends_no_gradient_to_the_teacher():
     own, peer = (torch.randn(8, 3, requires_grad=True) for _ in range(2))
-    losses.matching(own, *judged(peer, 1)).backward()
+    losses.matching(own, *thresholded(peer, 1)).backward()
     assert own.grad.any()
     assert peer.grad is None
 

@@ -123,7 +123,7 @@ def test_each_decoder_is_trained_once():
         1,
         10,
     ]
-    assert len({trial.stages["judge"] for trial in run.trials}) == 1
+    assert len({trial.stages["scoring_decoder"] for trial in run.trials}) == 1
 
 
 def test_trials_share_restyled_batches_without_changing_a_result(monkeypatch):
@@ -150,17 +150,17 @@ def test_trials_share_restyled_batches_without_changing_a_result(monkeypatch):
     assert same(weights(drive(tiny("selfreg", lr=0.02), "sharing")), weights(alone))
 
 
-def test_scoring_restyles_once_and_gives_the_images_of_the_judge(monkeypatch):
+def test_scoring_restyles_once_and_gives_the_images_of_the_scoring_decoder(monkeypatch):
     monkeypatch.setenv("SELFREG_CACHE", "cache")
     monkeypatch.setattr("selfreg_ray.methods.context.inference_batch", lambda side: 8)
     first, second = (built(tiny("selfreg", lr=lr), f"run{lr}").method.eval() for lr in (0.1, 0.2))
     assert first.restyle.bank is second.restyle.bank
-    expected = infer(first.judge, first.held_out, first.context.workers)
+    expected = infer(first.scoring_restyler, first.held_out, first.context.workers)
     assert len(expected) > 16
     assert len(expected) % 8
     first.evaluate(0)
     other = built(tiny("selfreg", alpha=0.5), "other").method
-    assert other.judge.key(other.held_out) != first.judge.key(first.held_out)
+    assert other.scoring_restyler.key(other.held_out) != first.scoring_restyler.key(first.held_out)
     monkeypatch.setattr(Restyler, "__call__", None)
     close(infer(second._restyle_held_out, second.held_out, second.context.workers), expected, 0.002)
 

@@ -1,15 +1,11 @@
 """The model that active learning produces. It needs no captions."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from selfreg_ray.methods import Backbone, Labeller, to_csv
 from selfreg_ray.methods.active.features import extractor
 from selfreg_ray.methods.active.heads import HEADS, SupportVectors, as_tensors, shapes_of
-from selfreg_ray.methods.backbones import Backbone
-from selfreg_ray.methods.classifier import Labeller
-from selfreg_ray.spreadsheet import to_csv
 
 
 class FeatureClassifier(Labeller):
@@ -19,7 +15,7 @@ class FeatureClassifier(Labeller):
         self,
         *,
         backbone: str,
-        backbone_args: dict[str, Any],
+        backbone_args: dict[str, object],
         classes: list[str],
         head: str,
         shapes: dict[str, tuple[list[int], bool]],
@@ -42,15 +38,16 @@ class FeatureClassifier(Labeller):
             name: torch.zeros(shape, dtype=torch.long if integer else torch.float32)
             for name, (shape, integer) in shapes.items()
         }
-        self.head = HEADS[head](empty)
+        self.head, self.selected = HEADS[head](empty), selected
 
     @classmethod
     def upgraded(
-        cls, config: dict[str, Any], tensors: dict[str, Tensor]
-    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        cls, config: dict[str, object], tensors: dict[str, Tensor]
+    ) -> tuple[dict[str, object], dict[str, Tensor]]:
         if "head.coefficients" not in tensors:
             return config, tensors
-        stored = {name: tensors.pop(f"head.{name}").numpy() for name in config["shapes"]}
+        names = [name for name in tensors if name.startswith("head.")]
+        stored = {name.removeprefix("head."): tensors.pop(name).numpy() for name in names}
         head = as_tensors(SupportVectors.from_pairs(stored))
         tensors |= {f"head.{name}": tensor for name, tensor in head.items()}
         return config | {"shapes": shapes_of(head)}, tensors
@@ -63,7 +60,7 @@ class FeatureClassifier(Labeller):
 
     def files(self) -> dict[str, bytes]:
         rows = [
-            {"order": order, "path": path, "label": self.config["classes"][label]}
-            for order, (path, label) in enumerate(self.config["selected"])
+            {"order": order, "path": path, "label": self.classes[label]}
+            for order, (path, label) in enumerate(self.selected)
         ]
         return {"selected.csv": to_csv(rows).encode()}

@@ -1,15 +1,25 @@
 """The shared stage that turns each source image into features, once for a search."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from selfreg_ray.data.images import Images
-from selfreg_ray.methods import Context, Evaluation, Method, Model, Role, Step
-from selfreg_ray.methods.backbones import Backbone, BackboneSettings, frozen_backbone, sized_args
-from selfreg_ray.methods.contract import Modes
+from selfreg_ray.methods import (
+    Backbone,
+    BackboneSettings,
+    Context,
+    Evaluation,
+    Images,
+    Method,
+    Model,
+    Modes,
+    Role,
+    Step,
+    frozen_backbone,
+    sized_args,
+)
 
 
 def extractor(backbone: Backbone, name: str) -> Backbone:
@@ -23,7 +33,7 @@ class FeatureTable(Model):
     table: Tensor
 
     def __init__(
-        self, *, backbone: str, backbone_args: dict[str, Any], rows: int, **sizes: int
+        self, *, backbone: str, backbone_args: dict[str, object], rows: int, **sizes: int
     ) -> None:
         super().__init__(backbone=backbone, backbone_args=backbone_args, rows=rows, **sizes)
         self.backbone = extractor(

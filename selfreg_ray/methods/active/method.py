@@ -6,27 +6,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from selfreg_ray.data.images import Images
-from selfreg_ray.errors import InputError
 from selfreg_ray.methods import (
+    BackboneName,
+    BackboneSettings,
     Context,
     Evaluation,
+    Images,
+    InputError,
     Method,
     Model,
+    Modes,
     Role,
     Step,
     Variant,
+    derive_seed,
     linear_range,
     log_range,
     one_of,
+    pretrained_start,
     setting,
 )
 from selfreg_ray.methods.active.classifier import FeatureClassifier
-from selfreg_ray.methods.active.features import Features
+from selfreg_ray.methods.active.features import Features, FeatureTable
 from selfreg_ray.methods.active.heads import head_tensors, shapes_of
-from selfreg_ray.methods.backbones import BackboneName, BackboneSettings, pretrained_start
-from selfreg_ray.methods.contract import Modes
-from selfreg_ray.seeds import derive_seed
 
 PAPER_K = 5
 _SVM, _FOREST, _BAYES = ({"classifier": name} for name in ("svm", "forest", "naive_bayes"))
@@ -82,9 +84,9 @@ class ActiveLearning(Method[ActiveSettings]):
         from sklearn.model_selection import StratifiedKFold
 
         self.images, self.epoch_size = context.labelled("source"), 1
-        self.features = context.stages["features"].table.cpu().numpy()
+        self.features = context.stage("features", FeatureTable).table.cpu().numpy()
         # The budget is the first trial's: left free, it would only reward more data.
-        plan, classes = context.reference, len(self.images.classes)
+        plan, classes = self.reference, len(self.images.classes)
         if classes < 2 or np.bincount(self.images.labels).min() < plan.folds:
             raise InputError(f"data.source: needs two classes or more, of {plan.folds} images each")
         added = plan.round_size or classes * (classes - 1) * PAPER_K
@@ -110,7 +112,7 @@ class ActiveLearning(Method[ActiveSettings]):
         settings, labels = self.settings, self.images.labels[pool]
         assert self.images.captions is not None
         rng = np.random.default_rng(derive_seed(self.context.seed, "selection", int(pool.sum())))
-        start = selection.initial_items(labels, self.context.reference.initial, rng)
+        start = selection.initial_items(labels, self.reference.initial, rng)
         vectors = selection.caption_vectors(
             self.images.captions[pool].tolist(), settings.vocabulary
         )
@@ -144,7 +146,7 @@ class ActiveLearning(Method[ActiveSettings]):
             for fold, (_, held) in enumerate(self.folds)
             if fold % workers.count == workers.rank
         ]
-        found = sorted(score for share in workers.gather_objects(mine) for score in share)
+        found = sorted(score for shard in workers.gather_objects(mine) for score in shard)
         self.accuracies[step.epoch] = sum(found) / len(found)
         return {}
 
@@ -158,17 +160,21 @@ class ActiveLearning(Method[ActiveSettings]):
         )
 
     def pictures(self) -> dict[str, Tensor]:
-        first = len(self.images.classes) * self.context.reference.initial
+        first = len(self.images.classes) * self.reference.initial
         chosen = self.orders[0][first:][:16] if len(self.orders[0]) > first else self.orders[0][:16]
         return {"first_chosen": self.images.take(chosen, self.context.device)[None]}
 
     def export(self) -> Model:
         """Chosen from, and fitted to, all of the source."""
-        rows, table = self.order(np.arange(len(self.images))), self.context.stages["features"]
+        rows, table = (
+            self.order(np.arange(len(self.images))),
+            self.context.stage("features", FeatureTable),
+        )
         tensors = head_tensors(self.settings.classifier, self.fit(rows))
         names, labels = self.images.names, self.images.labels
+        network: dict[str, Any] = {k: v for k, v in table.config.items() if k != "rows"}
         model = FeatureClassifier(
-            **{key: value for key, value in table.config.items() if key != "rows"},
+            **network,
             classes=self.images.classes,
             head=self.settings.classifier,
             shapes=shapes_of(tensors),
@@ -183,16 +189,16 @@ class ActiveLearning(Method[ActiveSettings]):
         return {"mean_accuracy": "max", "accuracy": "max"}
 
     @classmethod
-    def starter(cls, has_gpu: bool) -> dict[str, Any]:
+    def starter(cls, has_gpu: bool) -> dict[str, object]:
         return {"backbone": pretrained_start(has_gpu)}
 
     @classmethod
-    def stages(cls, settings: Any, reference: Any) -> list[Variant]:
+    def stages(cls, settings: ActiveSettings, reference: ActiveSettings) -> list[Variant]:
         network = settings.model_dump(
             include={"backbone", "backbone_args", "pretrained", "weights"}
         )
         return [Variant("features", BackboneSettings(**network, epochs=1), "features")]
 
     @classmethod
-    def baseline(cls, settings: Any) -> Variant:
+    def baseline(cls, settings: ActiveSettings) -> Variant:
         return Variant("random selection", settings.model_copy(update={"selection": "random"}))

@@ -8,7 +8,7 @@ from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.preprocessing import normalize
 
-from selfreg_ray.errors import InputError
+from selfreg_ray.methods import InputError
 
 
 def caption_vectors(captions: Sequence[str], vocabulary: int) -> Any:

@@ -1,31 +1,34 @@
 import functools
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from selfreg_ray.data.draws import Draws
-from selfreg_ray.data.geometry import random_crop
-from selfreg_ray.data.images import Images
 from selfreg_ray.methods import (
     Context,
+    Draws,
     Evaluation,
+    Images,
     Method,
+    Modes,
     Role,
     Settings,
     Step,
+    WeightsFile,
+    infer,
+    load_weights,
     log_range,
+    place,
+    random_crop,
+    read_weights,
     setting,
+    timm_model,
 )
 from selfreg_ray.methods.adain.losses import adain, statistics, style_loss
 from selfreg_ray.methods.adain.networks import Stylizer
 from selfreg_ray.methods.adain.styles import StyleBank
-from selfreg_ray.methods.backbones import WeightsFile, timm_model
-from selfreg_ray.methods.context import infer, place
-from selfreg_ray.methods.contract import Modes
-from selfreg_ray.methods.weights import load_weights, read_weights
 
 # The objective weighs style by the paper's value whatever a trial trains with; the training
 # loss itself would reward the smallest lambda_s.
@@ -138,10 +141,10 @@ class AdaIN(Method[AdaINSettings]):
         return {"held_out_loss": "min", "content_loss": "min", "style_loss": "min"}
 
     @classmethod
-    def starter(cls, has_gpu: bool) -> dict[str, Any]:
+    def starter(cls, has_gpu: bool) -> dict[str, object]:
         small = {"encoder_depth": 2, "epochs": 4, "epoch_steps": 50, "batch_size": 4}
         return {} if has_gpu else small | {"style_crops": 256}
 
     @classmethod
-    def check(cls, settings: Any, image_size: int) -> None:
+    def check(cls, settings: AdaINSettings, image_size: int) -> None:
         settings.check_size(image_size)

@@ -1,15 +1,13 @@
 """A frozen VGG-shaped encoder, and the decoder that mirrors it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from selfreg_ray.methods import tiles
+from selfreg_ray.methods import Model, Normalise, fixed_seed, in_tiles, needs_tiles, sample_crops
 from selfreg_ray.methods.adain.losses import Statistics, adain, statistics
-from selfreg_ray.methods.backbones import Normalise, fixed_seed
-from selfreg_ray.methods.model import Model
 
 # Convolutions at each resolution.
 _REPEATS = {"vgg16": (2, 2, 3, 3), "vgg19": (2, 2, 4, 4), "random": (1, 1, 1, 1)}
@@ -95,7 +93,7 @@ class Stylizer(Model):
 
     def __init__(self, *, encoder: str, depth: int, width: int, unpool: bool, **sizes: int) -> None:
         super().__init__(encoder=encoder, depth=depth, width=width, unpool=unpool, **sizes)
-        self.normalise = Normalise()
+        self.depth, self.normalise = depth, Normalise()
         # Every trial gets the same random encoder, so that their losses are on one scale.
         with fixed_seed():
             self.encoder = Encoder(encoder, depth, width if encoder == "random" else 64)
@@ -121,19 +119,19 @@ class Stylizer(Model):
     def graphs(self) -> dict[str, tuple[nn.Module, list[str]]]:
         return {"model": (self, ["images", "styles"])}
 
-    def predict(self, images: Tensor, style: Tensor) -> list[dict[str, Any]]:  # type: ignore[override]
+    def predict(self, images: Tensor, style: Tensor) -> list[dict[str, object]]:  # type: ignore[override]
         wanted = self.style_of(self.prepare(style))[-1]
-        if tiles.is_large(images):
+        if needs_tiles(images):
             return [{"image": self._in_tiles(image, wanted)[0]} for image in images.split(1)]
         return [{"image": image} for image in self.restyle(images, wanted)]
 
     def _in_tiles(self, image: Tensor, style: Statistics) -> Tensor:
-        unit = 2 ** (self.config["depth"] - 1)
-        crops = tiles.sample_of(image, unit).split(1)
+        unit = 2 ** (self.depth - 1)
+        crops = sample_crops(image, unit).split(1)
         own = statistics(torch.cat([self.encode(crop)[0][-1] for crop in crops], 2))
 
         def restyled(tile: Tensor) -> Tensor:
             levels, poolings = self.encode(tile)
             return self.decode(adain(levels[-1], style, own=own), poolings).clamp(0, 1)
 
-        return tiles.in_tiles(restyled, image, unit)
+        return in_tiles(restyled, image, unit)

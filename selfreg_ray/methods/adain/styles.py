@@ -6,13 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from selfreg_ray.data.draws import Draws
-from selfreg_ray.data.geometry import random_crop
-from selfreg_ray.data.images import Images
-from selfreg_ray.data.roles import fingerprint
+from selfreg_ray.methods import Draws, Images, digest, random_crop
 from selfreg_ray.methods.adain.losses import Statistics
 from selfreg_ray.methods.adain.networks import Stylizer
-from selfreg_ray.seeds import digest
 
 
 class StyleBank:
@@ -66,6 +62,6 @@ def _key(stylizer: Stylizer, pictures: Images, count: int, keep_pixels: bool) ->
     """The decoder has no part in a bank."""
     return digest(
         weights_digest(stylizer.encoder),
-        [fingerprint(pictures).model_dump(), pictures.pixels.shape],
+        pictures.content_key(),
         [count, keep_pixels, stylizer.image_size, str(stylizer.device)],
     )

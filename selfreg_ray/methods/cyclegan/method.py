@@ -8,17 +8,26 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from selfreg_ray.data.geometry import random_crop, random_flip
-from selfreg_ray.data.images import Images
-from selfreg_ray.errors import InputError
-from selfreg_ray.methods import Context, Evaluation, Method, Role, Step, Variant
-from selfreg_ray.methods.backbones import frozen_backbone
-from selfreg_ray.methods.context import place
-from selfreg_ray.methods.contract import Modes
+from selfreg_ray.methods import (
+    BackboneSettings,
+    Context,
+    Evaluation,
+    Images,
+    InputError,
+    Method,
+    Modes,
+    Role,
+    Step,
+    Variant,
+    frozen_backbone,
+    place,
+    random_crop,
+    random_flip,
+)
 from selfreg_ray.methods.cyclegan import metrics
-from selfreg_ray.methods.cyclegan.judges import FeatureJudge, FeatureMaps
 from selfreg_ray.methods.cyclegan.networks import Discriminator
 from selfreg_ray.methods.cyclegan.pool import ImagePool
+from selfreg_ray.methods.cyclegan.projected import FeatureMaps, ProjectedDiscriminator
 from selfreg_ray.methods.cyclegan.settings import CycleGANSettings
 from selfreg_ray.methods.cyclegan.translator import Translator
 
@@ -28,16 +37,21 @@ SCORED_IMAGES = 1000
 OUTPUT_RATE = 0.1
 
 
-def least_squares(verdicts: Tensor, wanted: float) -> Tensor:
-    return (verdicts.float() - wanted).square().mean()
+def least_squares(logits: Tensor, wanted: float) -> Tensor:
+    return (logits.float() - wanted).square().mean()
 
 
 class Realism:
     """KID to held-out target images. Not a module, so its network stays frozen and unsaved."""
 
-    def __init__(self, context: Context, prepare: Callable[[Tensor], Tensor], real: Images) -> None:
+    def __init__(
+        self,
+        settings: BackboneSettings,
+        context: Context,
+        prepare: Callable[[Tensor], Tensor],
+        real: Images,
+    ) -> None:
         self._context = context
-        settings = context.reference.kid_network()
         self._network = place(frozen_backbone(settings, context.image_size), context.device)
         real_features = self._features(prepare, real)
         # The kernel is not scale-free, and each network's features have a scale of their own.
@@ -62,6 +76,10 @@ class CycleGAN(Method[CycleGANSettings]):
         "validation": Role(required=False),
         "test": Role(required=False),
     }
+    former_names: ClassVar = {
+        "judges": "discriminators",
+        "judge_optimizer": "discriminator_optimizer",
+    }
     model: Translator
 
     def __init__(self, settings: CycleGANSettings, context: Context) -> None:
@@ -81,39 +99,47 @@ class CycleGAN(Method[CycleGANSettings]):
             load_size=context.load_size,
             **settings.shape(size),
         )
-        judge = self._judge_maker()
+        discriminator = self._discriminator_maker()
         # The first of each pair is about the source domain, and the second about the target.
-        self.judges = torch.nn.ModuleList([judge(), judge()])
+        self.discriminators = torch.nn.ModuleList([discriminator(), discriminator()])
         self.pools: Any = torch.nn.ModuleList(ImagePool(settings.pool, size) for _ in range(2))
         last = {self.model.to_target.output_weight, self.model.to_source.output_weight}
         slow = last if settings.residual else set()
         groups = [
-            {"params": list(parameters), "first": settings.lr * (OUTPUT_RATE if is_slow else 1)}
+            {
+                "params": list(parameters),
+                "initial_lr": settings.lr * (OUTPUT_RATE if is_slow else 1),
+            }
             for is_slow, parameters in groupby(self.model.parameters(), slow.__contains__)
         ]
-        judging = {
-            "params": list(self.judges.parameters()),
-            "first": settings.discriminator_lr or settings.lr,
+        discriminating = {
+            "params": list(self.discriminators.parameters()),
+            "initial_lr": settings.discriminator_lr or settings.lr,
         }
-        self.generator_optimizer, self.judge_optimizer = (
-            torch.optim.Adam(side, betas=(0.5, 0.999), fused=True) for side in (groups, [judging])
+        self.generator_optimizer, self.discriminator_optimizer = (
+            torch.optim.Adam(side, betas=(0.5, 0.999), fused=True)
+            for side in (groups, [discriminating])
         )
-        self.realism = Realism(context, self.model.prepare, real.sample(SCORED_IMAGES))
+        self.realism = Realism(
+            self.reference.kid_network(), context, self.model.prepare, real.sample(SCORED_IMAGES)
+        )
         self.untranslated = self.realism.distance(self.model.prepare, self.held_out)
         self.curve = torch.zeros(len(metrics.THRESHOLDS))
 
-    def _judge_maker(self) -> Callable[[], torch.nn.Module]:
+    def _discriminator_maker(self) -> Callable[[], torch.nn.Module]:
         settings = self.settings
-        if network := settings.judge_network():
+        if network := settings.discriminator_network():
             sample = [self.context.first(images, 32) for images in (self.source, self.target)]
             maps = FeatureMaps(network, 2 * self.model.prepare(torch.cat(sample)) - 1)
-            return partial(FeatureJudge, maps)
+            return partial(ProjectedDiscriminator, maps)
         return partial(Discriminator, settings.discriminator_width, settings.discriminator_depth)
 
     def schedule(self, progress: float) -> None:
         factor = min(1, (1 - progress) / max(self.settings.decay, 1e-9))
-        for group in self.generator_optimizer.param_groups + self.judge_optimizer.param_groups:
-            group["lr"] = group["first"] * factor
+        for group in (
+            self.generator_optimizer.param_groups + self.discriminator_optimizer.param_groups
+        ):
+            group["lr"] = group["initial_lr"] * factor
 
     def step(self, step: Step) -> dict[str, Tensor]:
         self.schedule(step.progress)
@@ -123,12 +149,17 @@ class CycleGAN(Method[CycleGANSettings]):
         for pool, true, name in zip(self.pools, real, ("fake_a", "fake_b"), strict=True):
             # Every worker keeps the whole pool, so that one checkpoint holds it.
             shown = pool.exchange(workers.gather(losses.pop(name)), offered, step.random.host)
-            batches.append(torch.cat([true, workers.share(shown)]))
-        return losses | step.minimise(self.judge_optimizer, self.judge_losses, *batches)
+            batches.append(torch.cat([true, workers.shard(shown)]))
+        return losses | step.minimise(
+            self.discriminator_optimizer, self.discriminator_losses, *batches
+        )
 
-    def judge_losses(self, *batches: Tensor) -> dict[str, Tensor]:
+    def discriminator_losses(self, *batches: Tensor) -> dict[str, Tensor]:
         """Each batch is real images, and then as many translations."""
-        halves = [judge(batch).chunk(2) for judge, batch in zip(self.judges, batches, strict=True)]
+        halves = [
+            discriminator(batch).chunk(2)
+            for discriminator, batch in zip(self.discriminators, batches, strict=True)
+        ]
         a, b = ((least_squares(true, 1) + least_squares(fake, 0)) / 2 for true, fake in halves)
         return {"loss": a + b, "discriminator": a + b}
 
@@ -139,7 +170,8 @@ class CycleGAN(Method[CycleGANSettings]):
         fake_b, *same_b = to_b(torch.cat([a, b]) if identity else a).split(count)
         fake_a, back_a, *same_a = to_a(torch.cat([b, fake_b, *[a] * identity])).split(count)
         fooled = [
-            least_squares(j(fake), 1) for j, fake in zip(self.judges, (fake_a, fake_b), strict=True)
+            least_squares(d(fake), 1)
+            for d, fake in zip(self.discriminators, (fake_a, fake_b), strict=True)
         ]
         losses = {
             "adversarial": fooled[0] + fooled[1],
@@ -162,7 +194,7 @@ class CycleGAN(Method[CycleGANSettings]):
         distance = self.realism.distance(self.model, self.held_out)
         ratio = distance / self.untranslated if self.untranslated > 0 else math.inf
         scores |= {"kid": distance, "kid_ratio": ratio}
-        limit = self.context.reference.max_kid_ratio
+        limit = self.reference.max_kid_ratio
         if self.untranslated <= 0:
             return Evaluation(scores, "KID cannot tell the domains apart; hold out more images")
         if ratio > limit:
@@ -186,13 +218,14 @@ class CycleGAN(Method[CycleGANSettings]):
         return {"background" if has_masks else "unchanged": "max", "kid": "min"}
 
     @classmethod
-    def check(cls, settings: Any, image_size: int) -> None:
+    def check(cls, settings: CycleGANSettings, image_size: int) -> None:
         settings.check_size(image_size)
 
     @classmethod
-    def starter(cls, has_gpu: bool) -> dict[str, Any]:
+    def starter(cls, has_gpu: bool) -> dict[str, object]:
         """Discriminators on pretrained features teach a short training much more."""
-        start = {"discriminator_backbone": "resnet18.a1_in1k", "kid_backbone": "resnet50.a1_in1k"}
+        start: dict[str, object] = {"discriminator_backbone": "resnet18.a1_in1k"}
+        start["kid_backbone"] = "resnet50.a1_in1k"
         small = {"width": 16, "epochs": 6, "epoch_steps": 100, "batch_size": 2}
         return start if has_gpu else start | small
 
@@ -201,13 +234,13 @@ class CycleGAN(Method[CycleGANSettings]):
         return 256 if has_gpu else 64
 
     @classmethod
-    def baseline(cls, settings: Any) -> Variant:
+    def baseline(cls, settings: CycleGANSettings) -> Variant:
         changed: dict[str, Any] = {"generator": "resnet", "residual": False}
         if settings.generator != "resnet":
             changed |= {"depth": None, "blocks": settings.blocks and 3 * settings.blocks}
         return Variant("ResNet generator", settings.model_copy(update=changed))
 
     @classmethod
-    def grace(cls, settings: Any) -> int:
+    def grace(cls, settings: CycleGANSettings) -> int:
         """Translation comes late, and until then the idlest generator would lead."""
         return int(settings.epochs) // 2

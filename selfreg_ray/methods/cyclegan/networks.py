@@ -1,6 +1,6 @@
 """The three generators and the patch discriminator. Images here are in -1..1."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -71,6 +71,10 @@ class ResNet(nn.Sequential):
             ToRGB(width),
         )
 
+    @property
+    def output(self) -> nn.Module:
+        return self[-1]
+
 
 class UNet(nn.Module):
     """pix2pix's, with neither norm at its outermost level nor at its one-pixel bottleneck."""
@@ -87,6 +91,11 @@ class UNet(nn.Module):
             )
             up = nn.ConvTranspose2d(inner if last else 2 * inner, outer, 4, 2, 1)
             self.up.append(nn.Sequential(nn.ReLU(), up, *[InstanceNorm(outer)] * bool(level)))
+
+    @property
+    def output(self) -> nn.Module:
+        """The transposed convolution of the outermost level."""
+        return self.up.get_submodule("0.1")
 
     def forward(self, images: Tensor) -> Tensor:
         levels = [images]
@@ -119,9 +128,7 @@ class Generator(nn.Module):
 
     @property
     def output_weight(self) -> Tensor:
-        body = self.body
-        last: Any = body.up[0] if isinstance(body, UNet) else body
-        return [*last.parameters()][-2]
+        return self.body.get_parameter("output.weight")
 
     def forward(self, images: Tensor) -> Tensor:
         change = self.body(images).float().tanh()
@@ -130,7 +137,7 @@ class Generator(nn.Module):
 
 
 class Discriminator(nn.Sequential):
-    """With three halvings, each of its outputs judges a 70 by 70 patch."""
+    """With three halvings, each of its outputs is about a 70 by 70 patch."""
 
     def __init__(self, width: int, halvings: int) -> None:
         layers: list[nn.Module] = [nn.Conv2d(3, width, 4, 2, 1), nn.LeakyReLU(0.2)]

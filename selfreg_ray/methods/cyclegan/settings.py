@@ -2,8 +2,16 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from selfreg_ray.methods import Settings, linear_range, log_range, one_of, setting
-from selfreg_ray.methods.backbones import BackboneName, BackboneSettings, WeightsFile
+from selfreg_ray.methods import (
+    BackboneName,
+    BackboneSettings,
+    Settings,
+    WeightsFile,
+    linear_range,
+    log_range,
+    one_of,
+    setting,
+)
 
 
 class CycleGANSettings(Settings):
@@ -39,9 +47,9 @@ class CycleGANSettings(Settings):
     pool: int = setting(50, "Earlier translations kept for each discriminator.", ge=0)
     flip: bool = setting(True, "Mirror half of the images.")
     discriminator_width: int = setting(64, "Channels of the discriminators' first layer.", ge=1)
-    discriminator_depth: int = setting(3, "Their halvings; 3 judges 70-pixel patches.", ge=1)
+    discriminator_depth: int = setting(3, "Their halvings; 3 sees 70-pixel patches.", ge=1)
     discriminator_backbone: BackboneName | None = setting(
-        None, "A pretrained network whose features the discriminators judge, not pixels."
+        None, "A pretrained network whose features the discriminators see, in place of pixels."
     )
     discriminator_weights: WeightsFile = setting(None, "A file of that network's weights.")
     max_kid_ratio: float = setting(
@@ -54,7 +62,7 @@ class CycleGANSettings(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.judge_network() == self.kid_network():
+        if self.discriminator_network() == self.kid_network():
             raise ValueError(
                 "the generators would learn to fool the network that scores them; set a "
                 "kid_backbone other than discriminator_backbone, such as resnet50.a1_in1k"
@@ -82,7 +90,7 @@ class CycleGANSettings(Settings):
         if not self.discriminator_backbone and image_size >> self.discriminator_depth < 3:
             raise ValueError(f"{image_size} pixels are too few for discriminator_depth; lower it")
 
-    def judge_network(self) -> BackboneSettings | None:
+    def discriminator_network(self) -> BackboneSettings | None:
         name, weights = self.discriminator_backbone, self.discriminator_weights
         return BackboneSettings(backbone=name, weights=weights) if name else None
 

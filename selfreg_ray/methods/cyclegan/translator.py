@@ -1,21 +1,24 @@
 """The model that CycleGAN produces: a generator for each direction."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from selfreg_ray.data.geometry import centre_crop
-from selfreg_ray.data.images import Images
-from selfreg_ray.methods import tiles
-from selfreg_ray.methods.context import inference_batch
+from selfreg_ray.methods import (
+    Images,
+    Model,
+    centre_crop,
+    in_tiles,
+    inference_batch,
+    needs_tiles,
+    sample_crops,
+)
 from selfreg_ray.methods.cyclegan import metrics
 from selfreg_ray.methods.cyclegan.layers import fixed_statistics
 from selfreg_ray.methods.cyclegan.networks import Generator
-from selfreg_ray.methods.model import Model
 
 
 class Translator(Model):
@@ -30,6 +33,7 @@ class Translator(Model):
     ) -> None:
         shape = {"residual": residual, "width": width, "depth": depth, "blocks": blocks}
         super().__init__(generator=generator, **shape, **sizes)
+        self.depth = depth
         self.to_target = Generator(generator, residual, width, depth, blocks)
         self.to_source = Generator(generator, residual, width, depth, blocks)
 
@@ -42,21 +46,21 @@ class Translator(Model):
     def graphs(self) -> dict[str, tuple[nn.Module, list[str]]]:
         return {"model": (self, ["images"]), "reverse": (_Reverse(self), ["images"])}
 
-    def predict(self, images: Tensor, reverse: bool = False) -> list[dict[str, Any]]:
+    def predict(self, images: Tensor, reverse: bool = False) -> list[dict[str, object]]:
         """At the images' own size. The tiles of a large one share their norms' statistics."""
-        unit, translate = 2 ** self.config["depth"], partial(self._at_any_size, reverse=reverse)
-        if not tiles.is_large(images):
+        unit, translate = 2**self.depth, partial(self._at_any_size, reverse=reverse)
+        if not needs_tiles(images):
             return [{"image": image} for image in translate(images)]
-        rows = []
+        rows: list[dict[str, object]] = []
         for image in images.split(1):
             with fixed_statistics(self):
-                translate(tiles.sample_of(image, unit))
-                rows.append({"image": tiles.in_tiles(translate, image, unit)[0]})
+                translate(sample_crops(image, unit))
+                rows.append({"image": in_tiles(translate, image, unit)[0]})
         return rows
 
     def _at_any_size(self, images: Tensor, reverse: bool) -> Tensor:
         """The images are padded to a size that the generator can halve."""
-        (height, width), unit = images.shape[2:], 2 ** self.config["depth"]
+        (height, width), unit = images.shape[2:], 2**self.depth
         below, right = (max(-side % unit, 2 * unit - side) for side in (height, width))
         padded = functional.pad(images, (0, right, 0, below), mode="replicate")
         return self.translate(padded, reverse)[..., :height, :width]

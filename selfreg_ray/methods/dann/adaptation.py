@@ -1,21 +1,23 @@
 """What classifiers that train on unlabelled target images have in common."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from selfreg_ray.methods import (
+    SCORED_IMAGES,
     ClassifierMethod,
     ClassifierSettings,
     Context,
     Evaluation,
+    Images,
+    Modes,
     Role,
     Variant,
     linear_range,
     setting,
+    uses_neighbours,
 )
-from selfreg_ray.methods.contract import Modes
 from selfreg_ray.methods.probe.method import ProbeSettings
-from selfreg_ray.methods.target_scores import SCORED_IMAGES, uses_neighbours
 
 
 class AdaptationSettings(ClassifierSettings):
@@ -37,7 +39,7 @@ class AdaptationSettings(ClassifierSettings):
     )
 
     @classmethod
-    def pretrained_defaults(cls, frozen: bool) -> dict[str, Any]:
+    def pretrained_defaults(cls, frozen: bool) -> dict[str, object]:
         own = {"epochs": 10, "epoch_steps": None, "min_class_share": 0, "align": 1}
         return super().pretrained_defaults(frozen) | own | ({"bottleneck": 128} if frozen else {})
 
@@ -46,7 +48,7 @@ class Adaptation[A: AdaptationSettings](ClassifierMethod[A]):
     roles: ClassVar = {**ClassifierMethod.roles, "target": Role()}
     takes_features = True
 
-    def __init__(self, settings: A, context: Context, **shape: Any) -> None:
+    def __init__(self, settings: A, context: Context, **shape: object) -> None:
         super().__init__(settings, context, bottleneck=settings.bottleneck, **shape)
         target = context.data["target"]
         self.target = self.training_part(self.for_training(target))
@@ -55,7 +57,7 @@ class Adaptation[A: AdaptationSettings](ClassifierMethod[A]):
             shifts = self.neighbourhood(target, SCORED_IMAGES).shifts
             self.shift_source(settings.align * shifts.to(context.device))
 
-    def training_part(self, target: Any) -> Any:
+    def training_part(self, target: Images) -> Images:
         """All of the target, unless the objective is scored on a held-out part."""
         holds_out = not uses_neighbours(self.context.objectives)
         return self.context.split(target)[0] if holds_out else target
@@ -77,7 +79,7 @@ class Adaptation[A: AdaptationSettings](ClassifierMethod[A]):
         return {"bnm": "max"}
 
     @classmethod
-    def baselines(cls, settings: Any) -> list[Variant]:
+    def baselines(cls, settings: A) -> list[Variant]:
         """With a pretrained backbone, what its user would otherwise do with it."""
         if not settings.follows_backbone:
             return super().baselines(settings)

@@ -1,5 +1,5 @@
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +28,7 @@ class DANNSettings(AdaptationSettings):
     discriminator_width: int = setting(1024, "Width of the domain discriminator.", ge=1)
 
     @classmethod
-    def pretrained_defaults(cls, frozen: bool) -> dict[str, Any]:
+    def pretrained_defaults(cls, frozen: bool) -> dict[str, object]:
         own = {"discriminator_width": 128} if frozen else {}
         return super().pretrained_defaults(frozen) | own | {"lambda_domain": 0.3}
 

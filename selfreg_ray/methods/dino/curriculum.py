@@ -10,7 +10,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from selfreg_ray.spec.ranges import Strict
+from selfreg_ray.methods import Strict
 
 LARGEST_AREA = 0.4
 

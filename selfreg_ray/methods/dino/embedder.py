@@ -1,14 +1,9 @@
 """The model that is a backbone alone."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
-from selfreg_ray.data.images import Images, LabelledImages
-from selfreg_ray.data.roles import Role
-from selfreg_ray.methods.backbones import Backbone
+from selfreg_ray.methods import Backbone, Images, LabelledImages, Model, Role
 from selfreg_ray.methods.dino.probes import knn_accuracy, linear_accuracy
-from selfreg_ray.methods.model import Model
 
 REFERENCE_IMAGES = 100_000
 
@@ -20,7 +15,7 @@ class Embedder(Model):
     test_role = Role(labels="required")
     test_mode = "max"
 
-    def __init__(self, *, backbone: str, backbone_args: dict[str, Any], **sizes: int) -> None:
+    def __init__(self, *, backbone: str, backbone_args: dict[str, object], **sizes: int) -> None:
         super().__init__(backbone=backbone, backbone_args=backbone_args, **sizes)
         self.backbone = Backbone(backbone, backbone_args, None, self.image_size)
 

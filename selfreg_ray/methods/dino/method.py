@@ -7,12 +7,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from selfreg_ray.data.draws import Draws
-from selfreg_ray.data.images import Images, LabelledImages
-from selfreg_ray.methods import Context, Evaluation, Method, Role, Step, Variant
-from selfreg_ray.methods.backbones import Backbone, pretrained_start, sized_args
-from selfreg_ray.methods.context import infer, place
-from selfreg_ray.methods.contract import Modes
+from selfreg_ray.methods import (
+    Backbone,
+    Context,
+    Draws,
+    Evaluation,
+    Images,
+    LabelledImages,
+    Method,
+    Modes,
+    Role,
+    Step,
+    Variant,
+    infer,
+    place,
+    pretrained_start,
+    sized_args,
+)
 from selfreg_ray.methods.dino import probes
 from selfreg_ray.methods.dino.embedder import Embedder
 from selfreg_ray.methods.dino.losses import Head, dino_loss, entropy, teacher_probabilities
@@ -182,23 +193,23 @@ class CurriculumDINO(Method[DINOSettings]):
         return modes | {"rankme": "max"}
 
     @classmethod
-    def check(cls, settings: Any, image_size: int) -> None:
+    def check(cls, settings: DINOSettings, image_size: int) -> None:
         if (side := settings.local_side(image_size)) % settings.patch:
             raise ValueError(f"local_size ({side}) must be a multiple of {settings.patch} pixels")
 
     @classmethod
-    def starter(cls, has_gpu: bool) -> dict[str, Any]:
+    def starter(cls, has_gpu: bool) -> dict[str, object]:
         """A short, gentle continuation of a backbone that was itself trained by DINO."""
         start = {"backbone": pretrained_start(False), "pretrained": True, "epochs": 12}
         start |= {"lr": {"low": 1e-5, "high": 2e-4, "log": True}, "outputs": 4096}
         return start if has_gpu else start | {"batch_size": 16, "epoch_steps": 5, "local_crops": 2}
 
     @classmethod
-    def baseline(cls, settings: Any) -> Variant:
+    def baseline(cls, settings: DINOSettings) -> Variant:
         return Variant("plain DINO", settings.model_copy(update={"crop_schedule": "plain"}))
 
     @classmethod
-    def grace(cls, settings: Any) -> int:
+    def grace(cls, settings: DINOSettings) -> int:
         """Early on, trials are in different stages, and an easy one looks better than it is."""
         return int(settings.epochs) // 3
 

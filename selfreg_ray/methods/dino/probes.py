@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from selfreg_ray.methods.logistic import fit_logistic
+from selfreg_ray.methods import fit_logistic
 
 NEIGHBOURS = 20
 TEMPERATURE = 0.07

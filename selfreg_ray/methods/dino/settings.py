@@ -3,8 +3,14 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from selfreg_ray.methods import linear_range, log_range, one_of, setting
-from selfreg_ray.methods.backbones import BackboneName, BackboneSettings
+from selfreg_ray.methods import (
+    BackboneName,
+    BackboneSettings,
+    linear_range,
+    log_range,
+    one_of,
+    setting,
+)
 from selfreg_ray.methods.dino.curriculum import LARGEST_AREA, NAMED, CropStage, Curriculum
 
 _SEARCHED = {"crop_schedule": "searched"}
@@ -94,7 +100,7 @@ class DINOSettings(BackboneSettings):
     def patch(self) -> int:
         """The side of a ViT's patches, of which a view must hold a whole number, or else 1."""
         named = re.search(r"patch(\d+)", self.backbone)
-        return int(self.backbone_args.get("patch_size") or (named[1] if named else 1))
+        return int(str(self.backbone_args.get("patch_size") or (named[1] if named else 1)))
 
     def local_side(self, image_size: int) -> int:
         unit = self.patch if 16 % self.patch else 16

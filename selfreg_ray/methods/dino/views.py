@@ -5,8 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from selfreg_ray.data import colour, geometry
-from selfreg_ray.data.draws import Draws
+from selfreg_ray.methods import (
+    Draws,
+    colour_jitter,
+    crop_boxes,
+    draw_jitter,
+    gaussian_blur,
+    grey,
+    resized_crops,
+)
 
 GLOBAL_AREA = (0.4, 1.0)
 JITTER = (0.4, 0.4, 0.2, 0.1)
@@ -25,9 +32,9 @@ def make_views(
 ) -> Tensor:
     """Views shaped N,views,3,size,size. `blur` and `solarise` hold each view's probability."""
     count, views = len(images), len(blur)
-    boxes = geometry.crop_boxes(draws, count, views, images.shape[-1], area)
+    boxes = crop_boxes(draws, count, views, images.shape[-1], area)
     mirror = draws.uniform(count, views) < 0.5
-    amounts, order = colour.draw_jitter(draws, count * views, JITTER, chance=0.8)
+    amounts, order = draw_jitter(draws, count * views, JITTER, chance=0.8)
     greyed = draws.chance(count * views, 0.2).float()
     sigma = draws.uniform(count, views, low=0.1, high=2.0) * blur_scale
     sigma = torch.where(_chosen(draws, count, blur), sigma, 1e-3).flatten()
@@ -36,9 +43,9 @@ def make_views(
     made = []
     for first in range(0, count, at_once):
         part, each = slice(first, first + at_once), slice(first * views, (first + at_once) * views)
-        crops = geometry.resized_crops(images[part], boxes[part], size, mirror[part])
-        crops = colour.colour_jitter(crops.flatten(0, 1), amounts[each], order)
-        crops = geometry.gaussian_blur(crops.lerp_(colour.grey(crops), greyed[each]), sigma[each])
+        crops = resized_crops(images[part], boxes[part], size, mirror[part])
+        crops = colour_jitter(crops.flatten(0, 1), amounts[each], order)
+        crops = gaussian_blur(crops.lerp_(grey(crops), greyed[each]), sigma[each])
         if above is not None:
             crops = torch.where(crops >= above[part].view(-1, 1, 1, 1), 1 - crops, crops)
         made.append(crops)

@@ -1,18 +1,23 @@
 import dataclasses
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from selfreg_ray.data.colour import match_contrast
-from selfreg_ray.methods import Context, Evaluation, Step, Variant
-from selfreg_ray.methods.context import place
-from selfreg_ray.methods.contract import Modes
+from selfreg_ray.methods import (
+    Classifier,
+    Context,
+    Evaluation,
+    Modes,
+    Step,
+    Variant,
+    match_contrast,
+    place,
+    spread,
+)
 from selfreg_ray.methods.dann.adaptation import Adaptation
 from selfreg_ray.methods.fixbi import losses
 from selfreg_ray.methods.fixbi.settings import FixBiSettings
-from selfreg_ray.methods.neighbours import spread
 
 _NAMES = ("sd", "td")
 # Finding neighbours takes time that grows with the square of this.
@@ -34,7 +39,7 @@ class FixBi(Adaptation[FixBiSettings]):
         from_dann = settings.start == "dann"
         super().__init__(settings, context, members=2, start=None if from_dann else settings)
         for network in self.model.networks if from_dann else ():
-            network.load_state_dict(context.stages["start"].networks[0].state_dict())
+            network.load_state_dict(context.stage("start", Classifier).networks[0].state_dict())
         place(self.model, context.device).eval()
         self.start_accuracy = self.accuracy(self.held_out) if from_dann else 0
         self.temperatures = nn.Parameter(torch.full((2,), float(settings.temperature)))
@@ -131,7 +136,7 @@ class FixBi(Adaptation[FixBiSettings]):
                 probabilities = losses.balanced(probabilities, self.settings.balance)
         confidence, guesses = probabilities.max(2)
         thresholds = self._thresholds(confidence)
-        return workers.share(guesses).T, workers.share(confidence >= thresholds).T, thresholds
+        return workers.shard(guesses).T, workers.shard(confidence >= thresholds).T, thresholds
 
     def _thresholds(self, confidence: Tensor) -> Tensor:
         """One for each network, from the confidences of the whole batch."""
@@ -157,20 +162,20 @@ class FixBi(Adaptation[FixBiSettings]):
         return {"scaled_bnm": "max"}
 
     @classmethod
-    def stages(cls, settings: Any, reference: Any) -> list[Variant]:
+    def stages(cls, settings: FixBiSettings, reference: FixBiSettings) -> list[Variant]:
         return [Variant("start", settings.dann(), "dann")] if settings.start == "dann" else []
 
     @classmethod
-    def baseline(cls, settings: Any) -> Variant:
+    def baseline(cls, settings: FixBiSettings) -> Variant:
         return Variant("DANN", settings.dann(), "dann")
 
     @classmethod
-    def baselines(cls, settings: Any) -> list[Variant]:
+    def baselines(cls, settings: FixBiSettings) -> list[Variant]:
         """DANN is one wherever FixBi starts from it."""
         starts_from = [cls.baseline(settings)] * (settings.start == "dann")
         return super().baselines(settings) + starts_from * settings.follows_backbone
 
     @classmethod
-    def grace(cls, settings: Any) -> int:
+    def grace(cls, settings: FixBiSettings) -> int:
         """From the probe, the first epoch already shows what the pseudo-labels are worth."""
         return int(settings.warmup_epochs) if settings.start == "dann" else 0

@@ -1,12 +1,17 @@
 import math
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import model_validator
 
-from selfreg_ray.methods import linear_range, log_range, one_of, setting
+from selfreg_ray.methods import (
+    MOST_NEIGHBOURS,
+    linear_range,
+    log_range,
+    one_of,
+    setting,
+)
 from selfreg_ray.methods.dann.adaptation import AdaptationSettings
 from selfreg_ray.methods.dann.method import DANNSettings
-from selfreg_ray.methods.neighbours import MOST_NEIGHBOURS
 
 _WEIGHTS = log_range(0.1, 10)
 _DANN_EPOCHS = 20
@@ -101,7 +106,7 @@ class FixBiSettings(AdaptationSettings):
     dann_discriminator_width: int = setting(1024, "That DANN's discriminator_width.", ge=1)
 
     @classmethod
-    def pretrained_defaults(cls, frozen: bool) -> dict[str, Any]:
+    def pretrained_defaults(cls, frozen: bool) -> dict[str, object]:
         own = {"guess_from": "neighbours", "start": "probe", "balance": 0.5, "kappa": 1}
         own |= {"warmup": 0.2, "epochs": 8, "lr": 0.01}
         own |= {"dann_steps": 300, "dann_lr": 0.01 if frozen else 2e-3, "dann_lambda_domain": 0.3}
@@ -109,7 +114,7 @@ class FixBiSettings(AdaptationSettings):
         return super().pretrained_defaults(frozen) | own
 
     @classmethod
-    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def defaults(cls, given: dict[str, object]) -> dict[str, object]:
         found = super().defaults(given)
         wants_dann = any(name.startswith("dann_") for name in given)
         if wants_dann or given.get("guess_from", "neighbours") != "neighbours":

@@ -1,21 +1,22 @@
 import math
-from typing import Any, Self
+from typing import Self
 
 import torch
 from pydantic import model_validator
 from torch import Tensor
 
 from selfreg_ray.methods import (
+    BackboneSettings,
     ClassifierMethod,
     ClassifierSettings,
+    Images,
     Settings,
     Step,
+    fit_logistic,
     log_range,
     setting,
+    unit_features,
 )
-from selfreg_ray.methods.backbones import BackboneSettings
-from selfreg_ray.methods.logistic import fit_logistic
-from selfreg_ray.methods.neighbours import unit_features
 
 
 class ProbeSettings(ClassifierSettings):
@@ -27,7 +28,7 @@ class ProbeSettings(ClassifierSettings):
     lr: float = setting(0.01, "Not used: the fit has no rate.", gt=0)
 
     @classmethod
-    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def defaults(cls, given: dict[str, object]) -> dict[str, object]:
         own = {"freeze": 1, "epochs": 1, "epoch_steps": 1, "class_balance": 0}
         return super().defaults(given) | own
 
@@ -50,7 +51,7 @@ class Probe(ClassifierMethod[ProbeSettings]):
     takes_features = True
     baseline_name = "probe"
 
-    def for_training(self, images: Any) -> Any:
+    def for_training[S: Images](self, images: S) -> S:
         return self.for_scoring(images)
 
     def step(self, step: Step) -> dict[str, Tensor]:

@@ -6,30 +6,32 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from selfreg_ray.data import colour, draws, geometry
-from selfreg_ray.data.draws import Draws
-from selfreg_ray.data.images import Images, LabelledImages
-from selfreg_ray.data.roles import fingerprint
-from selfreg_ray.data.shared import SharedBatches
 from selfreg_ray.methods import (
+    AugmentSettings,
     ClassifierMethod,
     ClassifierSettings,
     Context,
+    Draws,
     Evaluation,
+    Images,
+    LabelledImages,
+    Modes,
+    SharedBatches,
     Step,
     Variant,
-    adain,
+    View,
+    code_version,
+    digest,
     log_range,
     one_of,
+    random_crop,
+    random_tint,
     setting,
 )
+from selfreg_ray.methods.adain.losses import adain
 from selfreg_ray.methods.adain.method import AdaIN, AdaINSettings, StylizerSettings
 from selfreg_ray.methods.adain.networks import Stylizer
 from selfreg_ray.methods.adain.styles import StyleBank, kept_bank, weights_digest
-from selfreg_ray.methods.classifier_settings import AugmentSettings
-from selfreg_ray.methods.contract import Modes
-from selfreg_ray.methods.fixed import View
-from selfreg_ray.seeds import code_version, digest
 
 DECODER_EPOCHS = 4
 UNSEEN_STYLES = 256
@@ -53,7 +55,7 @@ class SelfRegSettings(StylizerSettings, ClassifierSettings):
     decoder_lr: float = setting(1e-4, "Learning rate of the decoder.", gt=0)
 
     @classmethod
-    def pretrained_defaults(cls, frozen: bool) -> dict[str, Any]:
+    def pretrained_defaults(cls, frozen: bool) -> dict[str, object]:
         """Without a layer that trains, the distance between features could not change."""
         return super().pretrained_defaults(frozen) | ({"bottleneck": 256} if frozen else {})
 
@@ -102,11 +104,11 @@ class Restyler:
         """All that decides its results on `images`, except for the draws."""
         return digest(
             [weights_digest(self.stylizer), self.stylizer.config, self.bank.key],
-            [fingerprint(images).model_dump(), images.pixels.shape],
+            images.content_key(),
             [
                 self.settings.alpha,
                 self.settings.texture,
-                code_version(adain, colour, geometry, draws),
+                code_version(Stylizer, StyleBank, adain, Restyler, random_crop, random_tint, Draws),
             ],
         )
 
@@ -117,17 +119,18 @@ class SelfRegularization(ClassifierMethod[SelfRegSettings]):
     settings_type = SelfRegSettings
     roles: ClassVar = {**ClassifierMethod.roles, **AdaIN.roles}
     takes_features = True
+    former_names: ClassVar = {"judge": "scoring_decoder"}
 
     def __init__(self, settings: SelfRegSettings, context: Context) -> None:
         super().__init__(settings, context, bottleneck=settings.bottleneck)
         styles, unseen = context.split(context.data["styles"])
-        judge = context.stages["judge"]
-        bank = kept_bank(judge, unseen, UNSEEN_STYLES, keep_pixels=True)
-        self.judge = Restyler(judge, bank, context.reference)
-        self._judge_key = self.judge.key(self.held_out)
-        self._judged: dict[int, SharedBatches] = {}
+        scoring_decoder = context.stage("scoring_decoder", Stylizer)
+        bank = kept_bank(scoring_decoder, unseen, UNSEEN_STYLES, keep_pixels=True)
+        self.scoring_restyler = Restyler(scoring_decoder, bank, self.reference)
+        self._scoring_key = self.scoring_restyler.key(self.held_out)
+        self._scoring_batches: dict[int, SharedBatches] = {}
         if settings.restyle:
-            decoder = context.stages["decoder"]
+            decoder = context.stage("decoder", Stylizer)
             bank = kept_bank(decoder, styles, settings.style_crops, bool(settings.texture))
             self.restyle = Restyler(decoder, bank, settings)
             if self.on_features:
@@ -163,9 +166,11 @@ class SelfRegularization(ClassifierMethod[SelfRegSettings]):
     def _restyle_held_out(self, images: Tensor, draws: Draws) -> Tensor:
         """Every epoch of every trial scores the same batches, of which the last may be shorter."""
         count = len(images)
-        if count not in self._judged:
-            self._judged[count] = SharedBatches(digest(self._judge_key, count))
-        return self._judged[count].get(draws.seed, images, lambda: self.judge(images, draws))
+        if count not in self._scoring_batches:
+            self._scoring_batches[count] = SharedBatches(digest(self._scoring_key, count))
+        return self._scoring_batches[count].get(
+            draws.seed, images, lambda: self.scoring_restyler(images, draws)
+        )
 
     def step(self, step: Step) -> dict[str, Tensor]:
         images, labels = step.labelled(self.source)
@@ -200,8 +205,8 @@ class SelfRegularization(ClassifierMethod[SelfRegSettings]):
             and "restyled_accuracy" not in self.context.objectives
         ):
             return evaluation
-        change = self.judge if self.on_features else self._restyle_held_out
-        scores["restyled_accuracy"] = self.accuracy_in(View(self._judge_key, change))
+        change = self.scoring_restyler if self.on_features else self._restyle_held_out
+        scores["restyled_accuracy"] = self.accuracy_in(View(self._scoring_key, change))
         parts = ("source_accuracy", "corrupted_accuracy", "restyled_accuracy")
         if "corrupted_accuracy" in scores and not self.context.has_rivals:
             scores["robust_accuracy"] = sum(scores[part] for part in parts) / len(parts)
@@ -209,7 +214,7 @@ class SelfRegularization(ClassifierMethod[SelfRegSettings]):
 
     def pictures(self) -> dict[str, Tensor]:
         images = self.model.prepare(self.context.first(self.held_out))
-        restyle = self.restyle if self.settings.restyle else self.judge
+        restyle = self.restyle if self.settings.restyle else self.scoring_restyler
         rows = [restyle(images, Draws(row, images.device)) for row in range(3)]
         return {"restyled": torch.stack([images, *rows])}
 
@@ -218,23 +223,23 @@ class SelfRegularization(ClassifierMethod[SelfRegSettings]):
         return {"robust_accuracy": "max", "restyled_accuracy": "max"}
 
     @classmethod
-    def check(cls, settings: Any, image_size: int) -> None:
+    def check(cls, settings: SelfRegSettings, image_size: int) -> None:
         settings.check_size(image_size)
 
     @classmethod
-    def starter(cls, has_gpu: bool) -> dict[str, Any]:
+    def starter(cls, has_gpu: bool) -> dict[str, object]:
         """Each value of `lambda_s` costs a decoder, and a pass of the backbone over its views."""
         decoder = {"encoder_depth": 2, "decoder_steps": 200, "decoder_batch_size": 4}
         small = decoder | {"decoder_lr": 1e-3, "style_crops": 256, "lambda_s": 10, "views": 1}
         return super().starter(has_gpu) | ({"decoder_steps": 20_000} if has_gpu else small)
 
     @classmethod
-    def stages(cls, settings: Any, reference: Any) -> list[Variant]:
+    def stages(cls, settings: SelfRegSettings, reference: SelfRegSettings) -> list[Variant]:
         own = [Variant("decoder", settings.decoder(), "adain")] if settings.restyle else []
-        return [*own, Variant("judge", reference.decoder(), "adain")]
+        return [*own, Variant("scoring_decoder", reference.decoder(), "adain")]
 
     @classmethod
-    def baseline(cls, settings: Any) -> Variant:
+    def baseline(cls, settings: SelfRegSettings) -> Variant:
         """What only restyling uses is reset, so that the baseline is not tuned in it."""
         unused = ("lambda_reg", "lambda_s", "alpha", "texture")
         usual = {name: SelfRegSettings.model_fields[name].default for name in unused}

@@ -4,9 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from selfreg_ray.errors import InputError
-from selfreg_ray.methods.backbones import BackboneSettings, frozen_backbone
-from selfreg_ray.methods.context import place
+from selfreg_ray.methods import BackboneSettings, InputError, frozen_backbone, place
 
 # Coarser maps give gradients that draw noise.
 STRIDES = range(4, 9)
@@ -44,8 +42,8 @@ class FeatureMaps:
         )
 
 
-class FeatureJudge(nn.Module):
-    """A channel of verdicts from a small head on each feature map."""
+class ProjectedDiscriminator(nn.Module):
+    """A channel of logits from a small head on each feature map."""
 
     def __init__(self, maps: FeatureMaps) -> None:
         super().__init__()
@@ -60,6 +58,6 @@ class FeatureJudge(nn.Module):
         )
 
     def forward(self, images: Tensor) -> Tensor:
-        verdicts = [head(f) for head, f in zip(self.heads, self.maps(images), strict=True)]
-        side = verdicts[0].shape[2:]
-        return torch.cat([functional.interpolate(verdict, side) for verdict in verdicts], 1)
+        logits = [head(f) for head, f in zip(self.heads, self.maps(images), strict=True)]
+        side = logits[0].shape[2:]
+        return torch.cat([functional.interpolate(logit, side) for logit in logits], 1)
