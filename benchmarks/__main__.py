@@ -26,6 +26,11 @@ SPEED = {
     "captions": "inputs:captions",
 }
 OTHERS = {
+    **{
+        f"quality-{name}": f"quality:time_to_quality {name}"
+        for name in ("selfreg", "dino", "fixbi", "cyclegan")
+    },
+    "time-limits": "commands:time_limits",
     "calls": "commands:every_call",
     "commands": "commands:every_command",
     "forecast": "commands:forecast",

@@ -103,7 +103,7 @@ def cold(repeats):
 
 def _part(name, folder, choose):
     """Links to the files that `choose(number of the class, its shuffled files)` returns."""
-    for number, place in enumerate(sorted(Path(folder).iterdir())):
+    for number, place in enumerate(sorted({file.parent for file in Path(folder).rglob("*.*")})):
         files = sorted(place.iterdir())
         for file in choose(number, random.Random(0).sample(files, len(files))):
             link = Path(name, place.name, file.name)

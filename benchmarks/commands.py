@@ -2,11 +2,15 @@
 
 import io
 import json
+import subprocess
+import sys
+import urllib.request
 
 import selfreg_ray
 from benchmarks.common import module, show, timed
 from selfreg_ray.methods.registry import METHODS
 from selfreg_ray.runtime.cluster import connected
+from tests.clusters import Cluster
 from tests.support import saved, tiny
 
 _OFFICE = {"source": "data/office31/amazon", "test": "data/office31/webcam"}
@@ -23,6 +27,7 @@ LARGE = {
     "adain": _STYLING,
     "selfreg": _OFFICE | _STYLING,
     "source_only": _OFFICE,
+    "probe": _OFFICE,
     "dann": _OFFICE | {"target": "data/office31/webcam"},
     "fixbi": _OFFICE | {"target": "data/office31/webcam"},
     "dino": _OFFICE,
@@ -49,7 +54,9 @@ def _calls(method, size, spec, images, labelled):
     call("train", selfreg_ray.train, spec, quiet=True)
     run = call("open_run", selfreg_ray.open_run, run.url)
     call("report", run.report)
+    call("compare", selfreg_ray.compare, [run, run.url])
     call("export", run.export, name)
+    call("onnx", run.export, f"{name}-onnx", formats=["onnx"])
     model = call("load_model", selfreg_ray.load_model, name)
     out = f"out-{name}" if model.module.keeps_size else None
     call("predict", model.predict, images, out, _STYLE if method == "adain" else None)
@@ -73,26 +80,57 @@ def every_call(repeats):
             _calls(method, "large", large, _WEBCAM, labelled)
 
 
+def _board(run):
+    """Until the page answers."""
+    line = [sys.executable, "-m", "selfreg_ray", "board", run, "--port", "0"]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as board:
+        urllib.request.urlopen(board.stdout.readline().strip()).close()
+        board.terminate()
+
+
 def every_command(repeats):
-    """On the large input. Each starts Python, and `search` starts Ray."""
-    for method in METHODS:
-        saved(_specs(method)[1])
-        making = ["--to", f"out-{method}"] * (method in ("adain", "cyclegan"))
-        making += ["--style", _STYLE] * (method == "adain")
-        lines = [
-            ["init", method],
-            ["check", "spec.yaml"],
-            ["search", "spec.yaml", "--name", method],
-            ["status", f"runs/{method}"],
-            ["report", f"runs/{method}"],
-            ["export", f"runs/{method}", "--to", method],
-            ["predict", method, _WEBCAM, *making],
-        ]
-        if labelled := _LABELLED.get(method, _WEBCAM):
-            lines.append(["evaluate", method, labelled])
-        show(
-            "command", method=method, **{line[0]: module("selfreg_ray", *line)[0] for line in lines}
-        )
+    """For FixBi, which has a stage and a target. Each starts Python, and some start Ray."""
+    for size, spec in zip(("small", "large"), _specs("fixbi"), strict=True):
+        saved(spec)
+        run, sets = f"runs/{size}", [json.dumps(spec["data"][key]) for key in ("source", "test")]
+        source, test = (text.strip('"') for text in sets)
+        lines = {
+            "init": ["fixbi"],
+            "auto": [source, "--target", test, "--dry-run"],
+            "check": ["spec.yaml"],
+            "search": ["spec.yaml", "--name", size],
+            "resume": [run, "--trials", 2],
+            "train": ["spec.yaml"],
+            "status": [run],
+            "compare": [run, run],
+            "report": [run],
+            "export": [run, "--to", size],
+            "onnx": [run, "--to", f"{size}-onnx", "--format", "onnx"],
+            "predict": [size, test],
+            "evaluate": [size, test],
+        }
+        seconds = {
+            name: module("selfreg_ray", name.replace("onnx", "export"), *words)[0]
+            for name, words in lines.items()
+        }
+        seconds["board"] = timed(_board, run)[0]
+        with Cluster() as cluster:
+            words = ["spec.yaml", "--address", cluster.dashboard, "--detach"]
+            seconds["submit"] = module("selfreg_ray", "submit", *words, env=cluster.client)[0]
+        show("command", input=size, **seconds)
+
+
+def time_limits(repeats):
+    """Whole commands against `search.time`, with short and long epochs, slots and a stage."""
+    cases = {
+        "short-epochs-stage-two-slots": ("quickstart", {}),
+        "short-epochs-one-slot": ("quickstart-fixbi", {"search.parallel": 1}),
+        "long-epochs-two-slots": ("quickstart-dino", {"params.epoch_steps": 2000}),
+    }
+    for name, (spec, changes) in cases.items():
+        changes |= {"search.time": 60, "search.trials": 100_000}
+        flags = [f"--set={key}={value}" for key, value in changes.items()]
+        show("time-limit", case=name, used=module("selfreg_ray", "search", spec, *flags)[0] / 60)
 
 
 def forecast(repeats):

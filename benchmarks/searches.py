@@ -14,7 +14,6 @@ import selfreg_ray
 from benchmarks.baselines.expert import Training
 from benchmarks.common import module, show, spec_file, spread, timed
 from selfreg_ray.methods.workers import Workers
-from selfreg_ray.spec.load import load_spec
 from selfreg_ray.training.loop import Loop
 from selfreg_ray.training.reports import Trained
 from selfreg_ray.training.setup import local_device
@@ -94,7 +93,7 @@ CASES = {
 }
 
 
-def _spec(name):
+def grid_spec(name):
     base, params, epochs = CASES[name]
     fixed = {
         k: v for k, v in load_spec(base).params.items() if not (isinstance(v, dict) and "low" in v)
@@ -117,7 +116,7 @@ def _spec(name):
     )
 
 
-def _stages(spec, jobs):
+def trained_stages(spec, jobs):
     """Trains what both sides get beforehand, and notes the jobs of the trials."""
 
     def worker(job, workers, stop):
@@ -133,8 +132,8 @@ def _stages(spec, jobs):
 
 def compare(name, repeats):
     """Each side's whole command, from a cold start and an empty cache, in turns."""
-    spec = _spec(name)
-    stages, ours, theirs = _stages(spec, []), [], []
+    spec = grid_spec(name)
+    stages, ours, theirs = trained_stages(spec, []), [], []
     for repeat in range(repeats):
         cold = {"SELFREG_CACHE": os.path.abspath(f"cache-{repeat}")}
         words = ["search", spec, "--from", stages, "--name", repeat]
@@ -150,7 +149,7 @@ def compare(name, repeats):
         seconds=ours,
         expert_seconds=theirs,
         mean_last_score=statistics.fmean(t.history[-1].metrics[objective] for t in trials),
-        expert_mean_last_score=json.loads(output.splitlines()[-1]),
+        expert_mean_last_score=json.loads(output.splitlines()[-1])["mean_last"],
     )
 
 
@@ -158,7 +157,7 @@ def loops(repeats):
     """One trial that has the machine to itself, an epoch at a time after its first."""
     for name in CASES:
         jobs = []
-        _stages(_spec(name), jobs)
+        trained_stages(grid_spec(name), jobs)
         jobs[0].record.settings.update(epochs=repeats + 1, epoch_steps=60 if ON_CARD else 10)
         epochs = iter(Loop(jobs[0], Workers(local_device(jobs[0].gpus))))
         ours = [timed(next, epochs)[0] for _ in range(repeats + 1)][1:]

@@ -40,6 +40,7 @@ def markdown(docstring):
             blocks.append(f"```pycon\n{block}\n```")
         elif title in ("Args", "Attributes", "Raises"):
             entries = re.sub(r"\n {8}", " ", items).splitlines()
+            blocks += ["Raises:"] * (title == "Raises")
             blocks.append("\n".join(re.sub(r" {4}(\w+):", r"- `\1`:", line) for line in entries))
         else:
             blocks.append(" ".join(block.split()))

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 
-def to_csv(rows: Sequence[Mapping[str, Any]]) -> str:
+def to_csv(rows: Sequence[Mapping[str, object]]) -> str:
+    """Rows as the text of a CSV file, in which a spreadsheet takes no cell for a formula."""
     columns = list({column: None for row in rows for column in row})
     file = io.StringIO()
     writer = csv.writer(file, lineterminator="\n")

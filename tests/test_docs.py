@@ -1,11 +1,14 @@
 """The manual's examples work, and its links lead somewhere."""
 
+import csv
 import re
 import runpy
 import shlex
 import subprocess
 import sys
 import textwrap
+import urllib.request
+from pathlib import Path
 
 import pytest
 import typer
@@ -15,7 +18,8 @@ from selfreg_ray import cli
 from selfreg_ray.methods.registry import load_method
 from selfreg_ray.planning.preparation import search_space
 from selfreg_ray.spec.load import load_spec, parse_yaml
-from tests.support import PROJECT, drive, tiny
+from tests.browser import board
+from tests.support import PROJECT, drive, selfreg, tiny, write_generated
 
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/**/*.md"))]
 
@@ -77,3 +81,27 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_from_two_folders_to_a_deployed_model():
+    """It downloads DINOv2-S. The customers' photos are digits in other ink."""
+    page = [PROJECT / "docs/tutorial.md"]
+    write_generated("studio", "digits", 130)
+    write_generated("customers", "textured-digits", 60, lambda labels: None)
+    write_generated("checked", "textured-digits", 60)
+    printed = {}
+    for line in "".join(blocks("sh", page)).splitlines():
+        _, name, *words = shlex.split(line)
+        if name == "board":
+            with board(*words) as address, urllib.request.urlopen(address) as response:
+                assert response.status == 200
+        else:
+            printed[name] = selfreg(name, *words).stdout
+    (code,) = blocks("python", page)
+    rows = {Path(row["path"]).name: row for row in csv.DictReader(printed["predict"].splitlines())}
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], text=True).strip()
+        == rows["0.png"]["label"]
+    )
+    assert "smoother" in printed["compare"]

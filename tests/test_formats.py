@@ -25,6 +25,7 @@ def test_format_version_1_opens_whole():
     expected = json.loads((stored / "expected.json").read_text())
     run = selfreg_ray.open_run(stored / "run")
     status = run.status()
+    assert {trial.pop("method") for trial in (status["best"], *status["trials"])} == {"selfreg"}
     assert {key: status[key] for key in expected["status"]} == expected["status"]
     assert "Learning curves" in Path(run.report()).read_text()
     for model in (stored / "model", run.export("model")):
@@ -49,6 +50,14 @@ def test_a_run_of_format_1_opens_resumes_and_extends(state, without_ray):
     assert len({trial.stages["start"] for trial in extended.trials}) == 1
     assert len(selfreg_ray.load_model(extended.export("model")).classes) == 10
     assert "Learning curves" in Path(extended.report()).read_text()
+
+
+@pytest.mark.parametrize("method", ["cyclegan", "selfreg"])
+def test_a_checkpoint_of_format_1_resumes_although_its_parts_were_renamed(method, without_ray):
+    before = selfreg_ray.open_run(shutil.copytree(LATER / method, "run")).trials[0]
+    (after,) = selfreg_ray.resume("run").trials
+    assert (before.epochs, after.epochs, after.state) == (2, 4, "complete")
+    assert after.history[:2] == before.history
 
 
 def test_an_svm_of_format_1_predicts_as_it_did():

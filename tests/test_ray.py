@@ -100,9 +100,10 @@ def test_the_worked_example_searches_on_loopback_alone_and_exports():
 
 @pytest.mark.parametrize(
     "how",
-    [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGINT],
+    [signal.SIGKILL, signal.SIGTERM, signal.SIGINT],
     ids=lambda how: how.name,
 )
+@pytest.mark.slow
 def test_a_killed_driver_resumes_to_exactly_its_trials(how, monkeypatch):
     with started("search", saved(slowly(8))) as driver:
         wait_for(lambda: len(trials("runs/spec", lambda t: t.finished)) >= 3)
@@ -133,6 +134,7 @@ def test_a_killed_driver_resumes_to_exactly_its_trials(how, monkeypatch):
         )
 
 
+@pytest.mark.slow
 def test_a_moved_run_extends_with_new_trials_and_refuses_changed_data():
     spec = scripted(
         {"trials": 4, "confirm": 1, "confirm_seeds": 2}, data={"source": class_folders("set")}, x=X
@@ -156,6 +158,7 @@ def test_a_moved_run_extends_with_new_trials_and_refuses_changed_data():
     assert after.best.params in [trial.params for trial in further.trials[:2]]
 
 
+@pytest.mark.slow
 def test_two_train_workers_make_the_update_of_one():
     spec = tiny("source_only", **VIT, lr=0.1)
     two = selfreg_ray.train(spec, overrides={"resources.workers": 2})
@@ -187,6 +190,7 @@ def test_workers_have_their_data_before_they_form_their_group():
     assert {formed for _, formed in notes} == {"False"}
 
 
+@pytest.mark.slow
 def test_more_cpus_than_there_are_is_refused():
     error = selfreg("search", saved(scripted(resources={"cpus": 4096})), status=2).stderr
     assert "needs 4096 CPUs" in error
@@ -194,12 +198,14 @@ def test_more_cpus_than_there_are_is_refused():
     assert not Path("runs/spec").exists()
 
 
+@pytest.mark.slow
 def test_a_search_in_which_all_fail_exits_with_1_and_one_message():
     error = selfreg("search", saved(scripted({"trials": 30}, x=X, error="boom")), status=1).stderr
     assert error.count("boom") == 1
     assert selfreg_ray.open_run("runs/spec").state == "failed"
 
 
+@pytest.mark.slow
 def test_a_search_in_a_bucket_outlasts_an_outage_and_a_dead_actor(s3):
     url = f"{s3.url}/runs/spec"
     with started("search", saved(slowly(6)), "--storage", f"{s3.url}/runs") as driver:

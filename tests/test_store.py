@@ -93,6 +93,8 @@ def test_a_stored_path_cannot_leave_the_run():
 )
 def test_a_missing_extra_is_named(protocol, module, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
+    # fsspec remembers a class that another test has made it import.
+    monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, protocol, raising=False)
     with pytest.raises(InputError, match=f"needs the {extra} extra"):
         files.open_url(f"{protocol}://bucket")
 

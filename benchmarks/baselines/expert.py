@@ -1,8 +1,12 @@
 """The Expert: Tune with reused actors, OptunaSearch, ASHA, a DataLoader, and autocast on a card.
 
 Usage: python -m benchmarks.baselines.expert SPEC RUN_WITH_STAGES LOADER_WORKERS
+
+It prints its trials' mean last score, and the best of all their scores. With `prune: false` it
+trains every combination of the spec's choices to its end. Otherwise it searches the spec's space.
 """
 
+import copy
 import io
 import itertools
 import json
@@ -11,10 +15,13 @@ import statistics
 import sys
 from importlib import import_module
 
+import numpy as np
+
 from selfreg_ray import open_run
 from selfreg_ray.planning.preparation import prepare
 from selfreg_ray.runtime.cluster import connected
 from selfreg_ray.spec.load import load_spec
+from selfreg_ray.spec.ranges import Choices
 
 
 class Training:
@@ -49,18 +56,28 @@ class Training:
 
 def main(spec, stages, loader_workers):
     search, earlier = prepare(load_spec(spec), spec), open_run(stages)
-    choices = {name: dimension.choices for name, dimension in search.space.searched.items()}
-    points = [dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values())]
-    resources, objective, epochs = (
-        search.spec.resources,
+    resources, limits = search.spec.resources, search.spec.search
+    objective, epochs, searched = (
         search.objectives[0],
         search.reference.epochs,
+        search.space.searched,
     )
-    jobs = []
-    for point in points:
-        record = search.trial_records(point, "trial")[-1]
+    points = search.starts
+    if not limits.prune:
+        rows = itertools.product(*(dimension.choices for dimension in searched.values()))
+        points = [dict(zip(searched, row, strict=True)) for row in rows]
+    # Only choices decide which stages a trial needs, so each combination of them has a pattern.
+    chosen = {name: d.choices for name, d in searched.items() if isinstance(d, Choices)}
+    patterns = {}
+    for row in itertools.product(*chosen.values()):
+        record = search.trial_records(points[0] | dict(zip(chosen, row, strict=True)), "trial")[-1]
         weights = {name: earlier.records[stage].weights for name, stage in record.stages.items()}
-        jobs.append(search.job(record, earlier.url, weights, resources.gpus))
+        patterns[row] = search.job(record, earlier.url, weights, resources.gpus)
+
+    def job_of(point):
+        job = copy.deepcopy(patterns[tuple(point[name] for name in chosen)])
+        job.record.settings.update(point)
+        return job
 
     with connected(None, None, io.StringIO()):
         from ray import tune
@@ -70,7 +87,7 @@ def main(spec, stages, loader_workers):
         class Trial(tune.Trainable):
             def step(self):
                 if not self.iteration:
-                    self.training = Training(jobs[points.index(self.config)], int(loader_workers))
+                    self.training = Training(job_of(self.config), int(loader_workers))
                 return self.training.epoch(self.iteration)
 
             def reset_config(self, new_config):
@@ -84,16 +101,19 @@ def main(spec, stages, loader_workers):
                 states = [part.state_dict() for part in (method, *optimizers)]
                 torch.save(states, os.path.join(folder, "state.pt"))
 
+        space = {name: tune.choice(values) for name, values in chosen.items()}
+        for name in searched.keys() - chosen.keys():
+            draw = tune.loguniform if searched[name].log else tune.uniform
+            space[name] = draw(searched[name].low, searched[name].high)
         results = tune.Tuner(
             tune.with_resources(Trial, {"cpu": resources.cpus, "gpu": resources.gpus}),
-            param_space={name: tune.choice(values) for name, values in choices.items()},
+            param_space=dict(sorted(space.items())),
             tune_config=tune.TuneConfig(
                 metric=objective.name,
                 mode=objective.mode,
-                search_alg=OptunaSearch(points_to_evaluate=points),
-                # Both sides run the same epochs, so ASHA stops nothing before the last.
-                scheduler=ASHAScheduler(max_t=epochs, grace_period=epochs),
-                num_samples=len(points),
+                search_alg=OptunaSearch(points_to_evaluate=points, seed=limits.seed),
+                scheduler=ASHAScheduler(max_t=epochs, grace_period=1 if limits.prune else epochs),
+                num_samples=limits.trials,
                 max_concurrent_trials=search.spec.search.parallel,
                 reuse_actors=True,
             ),
@@ -105,7 +125,9 @@ def main(spec, stages, loader_workers):
         ).fit()
         assert not results.errors, results.errors[0]
         last = [result.metrics[objective.name] for result in results]
-    print(json.dumps(statistics.fmean(last)))
+        every = [score for result in results for score in result.metrics_dataframe[objective.name]]
+    best = (np.nanmax if objective.mode == "max" else np.nanmin)(every)
+    print(json.dumps({"mean_last": statistics.fmean(last), "best": float(best)}))
 
 
 if __name__ == "__main__":

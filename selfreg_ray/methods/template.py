@@ -53,7 +53,7 @@ def template(name: str, has_gpu: bool | None = None) -> str:
     params = starting_params(settings, start)
     values = settings.defaults(start) | params
     lines += [_line(settings, key, values.get(key), key in params) for key in settings.model_fields]
-    written = {"trials": STARTING_TRIALS, "gpus": "auto"}
+    written = {"trials": STARTING_TRIALS, "gpus": "whole"}
     for title, section in (("search", Search), ("resources", Resources)):
         lines += ["", f"{title}:"]
         for key, field in section.model_fields.items():

@@ -315,9 +315,14 @@ def search_space(spec: Spec, methods: list[type[Method[Any]]]) -> Space:
 
 def _checked_roles(spec: Spec, first: list[tuple[type[Method[Any]], Settings]]) -> dict[str, Role]:
     """Every set that any of the methods reads, with labels if any of them wants those."""
+    each = [roles_of(method, settings) for method, settings in first]
+    for key in spec.data.roles:
+        if not any(key in own for own in each):
+            who = "no method reads" if len(first) > 1 else f"{spec.method} does not read"
+            raise InputError(f"data.{key}: {who} it; remove it")
     roles: dict[str, Role] = {}
-    for name, (method, settings) in zip(spec.method_names, first, strict=True):
-        for key, role in roles_of(method, settings).items():
+    for name, own in zip(spec.method_names, each, strict=True):
+        for key, role in own.items():
             if role.required and key not in spec.data.roles:
                 needs = f", which {name} needs," if len(first) > 1 else ""
                 raise InputError(
@@ -325,10 +330,6 @@ def _checked_roles(spec: Spec, first: list[tuple[type[Method[Any]], Settings]]) 
                 )
             if key not in roles or roles[key].labels == "never" or role.labels == "required":
                 roles[key] = role
-    for key in spec.data.roles:
-        if key not in roles:
-            who = "no method reads" if len(first) > 1 else f"{spec.method} does not read"
-            raise InputError(f"data.{key}: {who} it; remove it")
     return roles
 
 

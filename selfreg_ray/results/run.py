@@ -69,7 +69,8 @@ class StoredRun:
         if self.manifest.winner:
             names = self.manifest.winner, self.manifest.result or ""
             winner, final = (self.records.get(name) or self.folder.record(name) for name in names)
-            return winner.model_copy(update={"weights": final.weights, "test": final.test})
+            refitted = {"weights": final.weights, "test": final.test}
+            return winner.model_copy(update=refitted) if self.manifest.final else winner
         if len(self.manifest.objectives) > 1:
             return self.front[0] if len(self.front) == 1 else None
         return next(iter(ranked(self.trials)), None)

@@ -214,9 +214,9 @@ class Resources(Section):
     workers: PositiveInt = setting(1, "Data-parallel processes a trial.")
     cpus: PositiveInt = setting(1, "CPUs, and threads, a worker.")
     gpus: Literal["whole", "auto"] | Annotated[float, Field(ge=0, le=1)] = setting(
-        "auto",
-        "Share of a card a worker, from 0 to 1. auto packs trials by measured memory, and whole "
-        "gives each a card. Both take CPUs where there is no card.",
+        "whole",
+        "Share of a card a worker, from 0 to 1. whole gives each a card, and auto packs trials by "
+        "measured memory. Both take CPUs where there is no card.",
     )
     engine: Literal["auto", "train"] = setting(
         "auto", "train runs even one-worker trials on Ray Train's TorchTrainer."

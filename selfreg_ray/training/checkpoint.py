@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import safetensors.torch
 import torch
@@ -61,7 +61,7 @@ def restore_model(
     kind = model_type(header["type"])
     config, tensors = kind.upgraded(header["config"], tensors)
     with fixed_seed():  # Leaves the caller's random state alone.
-        model: Any = kind(**(known | config))
+        model: Any = kind(**cast(dict[str, Any], config), **known)
     if key[0] and not known:
         assert run
         name = trunk_file(key[0])

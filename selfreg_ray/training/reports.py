@@ -28,7 +28,6 @@ class Trained:
 
     step: int = 0
     seconds: float = 0
-    setup_seconds: float = 0
     epoch: Epoch | None = None
     look: Look | None = None
     # Paths in the run's folder. The report is passed on only once `files` are stored.
@@ -38,6 +37,7 @@ class Trained:
     # PNG files and histogram counts, by tag.
     pictures: dict[str, bytes | list[float]] = field(default_factory=dict)
     gpu_memory: float = 0
+    setup_seconds: float = 0
     # Set in the last report.
     state: State | None = None
     reason: str | None = None

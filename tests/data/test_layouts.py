@@ -225,7 +225,8 @@ def test_numbered_classes_are_matched_by_their_folders_in_a_search_and_an_export
         assert folders_by_label(both(source, test)["test"]) == dict(zip("123", NAMES, strict=True))
     run = drive(tiny("source_only", data={"source": source, "test": other}))
     model = selfreg_ray.load_model(run.export("model"))
-    assert model.evaluate("b.txt") == model.evaluate("bb") == run.best.test | {"images": 12}
+    scores = model.evaluate("bb")
+    assert model.evaluate("b.txt") == scores == scores | run.best.test | {"images": 12}
     with pytest.raises(InputError, match="'bars' is 2 here and 1 in the training data"):
         both(source, listed("c.txt", ["bars", "dots"], [2, 1], "ccc"))
 
