@@ -4,6 +4,7 @@
 at a time, on the features of DINOv2-S at 224 pixels, which the pairs share through the cache.
 """
 
+import collections
 import itertools
 import os
 import random
@@ -114,18 +115,26 @@ def _part(name, folder, choose):
 
 
 def hard_cases(repeats):
-    def uneven(number, files):
-        return files[: max(round(len(files) / 10), 1)] if number % 2 else files
+    """The objective's weights were set on other cases: the sources of `CYCLE`, the other half of
+    the classes, and another division into two halves.
+    """
 
-    rows = {"half-of-the-classes": [], "ten-to-one": [], "no-shift": []}
-    for source, target in CYCLE:
+    def uneven(number, files):
+        return files if number % 2 else files[: max(round(len(files) / 10), 1)]
+
+    def half(number, files):
+        return [] if number % 2 else files
+
+    rows = collections.defaultdict(list)
+    for source, target in [pair for pair in PAIRS if pair not in CYCLE]:
         own = _name(target)
         cases = {
-            "half-of-the-classes": (source, _part(f"{own}-half", target, lambda n, f: f * (n % 2))),
-            "ten-to-one": (source, _part(f"{own}-uneven", target, uneven)),
+            "half-of-the-classes": (source, _part(f"{own}-half", target, half)),
+            "target-ten-to-one": (source, _part(f"{own}-uneven", target, uneven)),
+            "source-ten-to-one": (_part(f"{_name(source)}-uneven", source, uneven), target),
             "no-shift": (
-                _part(f"{own}-even", target, lambda _, files: files[::2]),
-                _part(f"{own}-odd", target, lambda _, files: files[1::2]),
+                _part(f"{own}-first", target, lambda _, files: files[: len(files) // 2]),
+                _part(f"{own}-second", target, lambda _, files: files[len(files) // 2 :]),
             ),
         }
         for case, sets in cases.items():

@@ -24,7 +24,6 @@ DINOV2 = "vit_small_patch14_dinov2.lvd142m"
 DOMAINS = {"office31": ("amazon", "webcam", "dslr"), "pacs": ("photo", "cartoon", "art_painting")}
 # Other ways to choose among the same trials' kept models.
 RULES = {
-    "square_root_of_probe": lambda m: m["modularity"] * m["probe_agreement"] ** 0.5,
     "bnm": lambda m: m["bnm"],
 }
 

@@ -14,6 +14,7 @@ import selfreg_ray
 from benchmarks.baselines.expert import Training
 from benchmarks.common import module, show, spec_file, spread, timed
 from selfreg_ray.methods.workers import Workers
+from selfreg_ray.spec.load import load_spec
 from selfreg_ray.training.loop import Loop
 from selfreg_ray.training.reports import Trained
 from selfreg_ray.training.setup import local_device

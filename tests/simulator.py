@@ -86,7 +86,8 @@ class Simulation:
     def as_run(self, method):
         spec = self.manifest.spec.model_copy(update={"method": method})
         manifest = self.manifest.model_copy(update={"spec": spec})
-        return types.SimpleNamespace(manifest=manifest, trials=self.trials)
+        trials = [trial.model_copy(update={"method": method}) for trial in self.trials]
+        return types.SimpleNamespace(manifest=manifest, trials=trials)
 
     def __iter__(self):
         """Yields a record each time that it has trained an epoch."""

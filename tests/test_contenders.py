@@ -3,7 +3,9 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+from scipy import stats
 
 import selfreg_ray
 from selfreg_ray import InputError
@@ -129,8 +131,10 @@ def test_a_baseline_that_wins_is_the_export_and_can_be_trained_again(command):
 
 
 def test_a_baseline_that_no_seed_changes_does_not_narrow_the_intervals():
-    noisy = [[0.5, 0.7, 0.6], [0.7, 0.5, 0.6]]
-    assert verdict.margin([*noisy, [0.4] * 3]) > verdict.margin([*noisy, [0.4, 0.4, 0.4001]])
+    noisy = [[0.5, 0.7, 0.6], [0.55, 0.7, 0.65]]
+    error = np.sqrt(np.var(noisy, axis=1, ddof=1).mean() / 3)
+    expected = stats.studentized_range.ppf(0.95, 3, 4) * error
+    assert verdict.margin([*noisy, [0.4] * 3]) == pytest.approx(expected)
 
 
 @pytest.fixture
@@ -146,7 +150,7 @@ def trained_on(spec):
     seen = {}
 
     def worker(job, workers, stop):
-        if not job.scoring:
+        if not job.scoring and job.record.kind != "stage":
             method = Loop(job, workers).method
             scored = {k: set(v.looks) for k, v in method._scored.items()}
             seen[job.record.id] = set(method.source.looks), scored

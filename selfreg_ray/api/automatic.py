@@ -29,7 +29,7 @@ from selfreg_ray.spec.load import Given, load_source, load_spec
 from selfreg_ray.spec.schema import Source, Spec
 
 # Trials on kept features take about a second, and gain little after so many.
-FROZEN_TRIALS = 60
+FROZEN_TRIALS = 45
 _TIMED_IMAGES = 6
 
 

@@ -173,7 +173,7 @@ def _forecast(search: PreparedSearch, features: dict[str, float]) -> Forecast:
         each = jobs * start + share * full
         work = trials * each + ending * full + unshared * max(len(stages), 1)
         compared = min(repeats // 2, budget.confirm_seeds)
-        tuning = baselines.tunable(search) * baselines.cost(baselines.LEAST_TRIALS) * bool(repeats)
+        tuning = baselines.costs(search)[baselines.LEAST_TRIALS] * bool(repeats)
         work += (compared + tuning * (not budget.budget)) * ((baseline or own[0]).later + unshared)
         work += (repeats - compared + search.refits) * full
         # The last trial leaves the other slots idle for half of its length, on average.

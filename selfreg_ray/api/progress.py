@@ -97,7 +97,7 @@ class Progress:
     def _view(self) -> Group:
         plan = self.plan
         others = [r for r in plan.open.values() if r.kind != "trial" and r.id in plan.active]
-        board = tables.leaderboard(plan.manifest, plan.ledger.trials, most=8)
+        board = tables.leaderboard(plan.manifest, plan.ledger.trials, 8, self._console.width)
         return Group(render(board), *(Text(_describe(r)) for r in others), Text(self._position()))
 
     def _position(self) -> str:

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 @torch.enable_grad()
 def fit_logistic(
-    features: Tensor, labels: Tensor, classes: int, penalty: float = 1.0
+    features: Tensor, labels: Tensor, classes: int, penalty: float = 1.0, balance: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Logistic regression, as scikit-learn's with `C = 1 / penalty`, on any device.
 
@@ -16,6 +16,7 @@ def fit_logistic(
         labels: Class numbers, shaped N.
         classes: How many classes there are.
         penalty: Times half the squared weights, it is added to the summed cross-entropy.
+        balance: Give every class the same weight, however many images it has.
 
     Returns:
         The weight, shaped classes,width, and the bias, shaped classes.
@@ -33,10 +34,13 @@ def fit_logistic(
     # The same optimum is reached in fewer steps about the features' mean.
     mean = features.mean(0)
     centred = features - mean
+    counts = labels.bincount(minlength=classes).clamp(min=1)
+    by_class = 1 / counts.to(features.dtype) if balance else None
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        value = functional.cross_entropy(functional.linear(centred, weight, bias), labels)
+        logits = functional.linear(centred, weight, bias)
+        value = functional.cross_entropy(logits, labels, by_class)
         value = value + penalty * weight.square().sum() / (2 * len(features))
         value.backward()
         return value

@@ -45,20 +45,20 @@ def _rivals(search: PreparedSearch) -> list[Params]:
     ]
 
 
-def cost(count: int) -> float:
-    """In full trainings, for so many trials of one baseline."""
-    first, second = RUNGS.shares
-    return count and count * first + min(count, SURVIVORS) * (second - first)
-
-
-def count_within(allowed: float) -> int:
-    return max((n for n in range(LEAST_TRIALS, MOST_TRIALS + 1) if cost(n) <= allowed), default=0)
-
-
-def tunable(search: PreparedSearch) -> int:
-    """How many baselines the searched values can change."""
-    start = _rivals(search)[0]
-    return sum(len(_candidates(search, v.name, start, 2)) > 1 for v in search.baselines(start))
+def costs(search: PreparedSearch) -> dict[int, float]:
+    """For each number of trials that a baseline may get, the full trainings that all then take."""
+    start, found = (
+        _rivals(search)[0],
+        dict.fromkeys([0, *range(LEAST_TRIALS, MOST_TRIALS + 1)], 0.0),
+    )
+    for variant in search.baselines(start):
+        if len(_candidates(search, variant.name, start, 2)) > 1:
+            grace = search.method_named(str(variant.method)).grace(variant.settings)
+            first, second = RUNGS.positions(variant.settings.epochs, grace)
+            for count in filter(None, found):
+                epochs = count * first + SURVIVORS * (second - first)
+                found[count] += epochs / search.reference.epochs
+    return found
 
 
 def _candidates(

@@ -106,8 +106,8 @@ class Budget:
         """The trials that each baseline gets, and the trainings that all of those come to."""
         limits = self._limits
         if not limits.budget and not limits.time:
-            least = baselines.cost(baselines.LEAST_TRIALS) * self._tunable
-            return self._baseline_trials(max(baselines.SHARE * self.committed, least + 1e-9))
+            least = self._baseline_costs[baselines.LEAST_TRIALS]
+            return self._baseline_trials(max(baselines.SHARE * self.committed, least))
         allowed = limits.budget or math.inf
         if limits.time:
             in_time = limits.time * slots / self.training_seconds if self.training_seconds else 0
@@ -115,12 +115,11 @@ class Budget:
         return self._baseline_trials(baselines.SHARE * allowed * bool(self.reserved(slots).seeds))
 
     @functools.cached_property
-    def _tunable(self) -> int:
-        return baselines.tunable(self._search)
+    def _baseline_costs(self) -> dict[int, float]:
+        return baselines.costs(self._search)
 
     def _baseline_trials(self, allowed: float) -> tuple[int, float]:
-        count = baselines.count_within(allowed / self._tunable) if self._tunable else 0
-        return count, self._tunable * baselines.cost(count)
+        return max(option for option in self._baseline_costs.items() if option[1] <= allowed)
 
     def for_confirmation(self, slots: int) -> float:
         """The trainings that confirmation may take, now that the trials have ended."""

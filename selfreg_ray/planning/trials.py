@@ -111,6 +111,15 @@ class Trials:
         limited = self._limits.budget or self._limits.time
         finalists = self.budget.reserved(slots).finalists if limited else self._limits.confirm
         lacking = min(max(finalists, 1), 2) - self.states["complete"] - len(self._ending)
+        if len(self._search.methods) > 1 and self.states["complete"]:
+            # Each method's defaults have ended without earning it, and so has every probe.
+            ended = (
+                t for t in self._ledger.trials if t.state == "complete" or t.id in self._ending
+            )
+            earned = sum(
+                t.params not in self._search.starts and t.planned_epochs > 1 for t in ended
+            )
+            lacking = min(finalists, 2) - earned
         return self.policy.furthest_first()[:lacking] if lacking > 0 else []
 
     def _end(self, why: str) -> None:

@@ -1,5 +1,6 @@
 """A run's results as rows of text, for the terminal, the report and the model card."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -50,8 +51,13 @@ def counts(trials: Iterable[Record]) -> str:
     return ", ".join(f"{count} {state}" for state, count in sorted(found.items())) or "no trials"
 
 
-def leaderboard(manifest: Manifest, trials: list[Record], most: int | None = None) -> Table:
-    """The best `most` trials, with the winner and those in training wherever they rank."""
+def leaderboard(
+    manifest: Manifest, trials: list[Record], most: int | None = None, width: float = math.inf
+) -> Table:
+    """The best `most` trials, with the winner and those in training wherever they rank.
+
+    The last parameters are left out if the table would be wider than `width` characters.
+    """
     order = ranked(trials) + [trial for trial in trials if not trial.usable]
     several = len(manifest.objectives) > 1
     marked = {t.id for t in pareto_front(trials)} if several else {manifest.winner or ""}
@@ -78,6 +84,14 @@ def leaderboard(manifest: Manifest, trials: list[Record], most: int | None = Non
     header = ["trial", "state", *(objective.name for objective in manifest.objectives), "epochs"]
     header += [*manifest.space, *([f"test {test.name}"] if test else [])]
     mark = "; * is on the Pareto front" if several else "; * won" if manifest.winner else ""
+    first, count = 3 + len(manifest.objectives), len(manifest.space)
+    while (
+        count and sum(max(map(len, cells)) + 2 for cells in zip(header, *rows, strict=True)) > width
+    ):
+        count -= 1
+        for row in (header, *rows):
+            del row[first + count]
+    mark += "; status --csv has all parameters" * (count < len(manifest.space))
     return Table(f"Trials: {counts(trials)}{mark}", header, rows)
 
 

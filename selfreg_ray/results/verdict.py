@@ -204,7 +204,8 @@ def _certainty(manifest: Manifest) -> list[str]:
     if choose(comparison) is None:
         return [f"{winner} scored best, but no finalist held up on every fresh seed."]
     fresh = "one fresh seed" if seeds == 1 else f"{seeds} fresh seeds"
-    lines = [f"{winner} has the best {comparison.metric.name} on {fresh}."]
+    best = "the best" if manifest.winning_baseline else "the finalists' best"
+    lines = [f"{winner} has {best} {comparison.metric.name} on {fresh}."]
     found = differences(comparison, manifest.winning_contender)
     for verdict, wording in (
         ("the winner is better", "It is measurably better than {}."),

@@ -104,7 +104,8 @@ def titles(run: StoredRun) -> dict[str, str]:
     manifest, found = run.manifest, {}
     baselines = {record: name for name, record in _representatives(run).items()}
     for record in run.records.values():
-        marks = [record.method.rpartition(":")[2]] if "method" in record.params else []
+        one_of_several = record.kind == "trial" and len(manifest.spec.methods) > 1
+        marks = [record.method.rpartition(":")[2]] * one_of_several
         marks += ["defaults"] * (record.id == manifest.defaults)
         marks += ["finalist"] * (record.id in manifest.finalists and record.id != manifest.winner)
         if record.kind == "trial" and record.id in baselines:

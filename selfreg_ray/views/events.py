@@ -6,7 +6,7 @@ whole; each version extends the last, so a running TensorBoard reads on, and no 
 
 import io
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
@@ -44,8 +44,8 @@ def curves_file(columns: Columns, manifest: Manifest, record: Record, is_row: bo
 
 def confirmed_file(record: Record, mean: float) -> bytes:
     """A contender's mean on the fresh seeds, which is what chose the winner."""
-    value = Summary.Value(tag=f"confirmed/{record.objectives[0].name}", simple_value=mean)
-    return _file(record.created, [Event(wall_time=record.created, summary=Summary(value=[value]))])
+    tag = f"confirmed/{record.objectives[0].name}"
+    return _file(record.created, [_scalars(record.created, 0, {tag: mean})])
 
 
 def _stored_curves(manifest: Manifest, record: Record) -> bytes:
@@ -123,11 +123,21 @@ def _curves(record: Record) -> Iterator[Event]:
             scalars |= {f"{OBJECTIVE_GROUP}/{name}": value for name, value in own.items()}
             if epoch.is_best:
                 best = {f"best/{name}": v for name, v in own.items()} | {"best/epoch": number}
-        values = [
-            Summary.Value(tag=tag, simple_value=float("nan") if value is None else value)
-            for tag, value in (scalars | best).items()
-        ]
-        yield Event(wall_time=epoch.time, step=number, summary=Summary(value=values))
+        yield _scalars(epoch.time, number, scalars | best)
+    if record.finished and record.looks and not record.history:
+        # It ended within its first epoch, and HParams draws a line only through scores.
+        look = record.looks[-1]
+        best = {f"best/{o.name}": look.metrics.get(o.name) for o in record.objectives}
+        progress = {"best/epoch": 0, "train/progress": look.position / record.planned_epochs}
+        yield _scalars(record.created, 0, best | progress)
+
+
+def _scalars(when: float, step: int, scalars: Mapping[str, float | None]) -> Event:
+    values = [
+        Summary.Value(tag=tag, simple_value=float("nan") if value is None else value)
+        for tag, value in scalars.items()
+    ]
+    return Event(wall_time=when, step=step, summary=Summary(value=values))
 
 
 def _file(when: float, events: Iterable[Event]) -> bytes:

@@ -46,10 +46,9 @@ class Columns:
                 info.type = api_pb2.DATA_TYPE_FLOAT64
                 info.domain_interval.min_value = low if unused is None else unused
                 info.domain_interval.max_value = high
-                info.display_name = name if unused is None else f"{name} ({unused:g}: not used)"
+                info.display_name = name if unused is None else f"{name} (off={unused:g})"
         names = {o.name: None for manifest in self._manifests for o in manifest.objectives}
-        tags = [f"{group}/{name}" for name in names for group in ("best", "confirmed")]
-        for tag in (*tags, "best/epoch", "train/progress"):
+        for tag in (*(f"best/{name}" for name in names), "best/epoch", "train/progress"):
             experiment.metric_infos.add(name=api_pb2.MetricName(tag=tag))
         return _event(first.created, metadata.EXPERIMENT_TAG, experiment=experiment)
 

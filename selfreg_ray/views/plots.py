@@ -19,6 +19,7 @@ from selfreg_ray.views.projector import read_embeddings
 
 MOST_CURVES = 40
 WINNER, OTHER, LINE = "#c2410c", "#8793a3", "#2f6fb3"
+BASELINES = ("#15803d", "#7e22ce", "#0e7490")
 PALETTE = colors.qualitative.Dark24
 _LONGEST_LABEL = 18
 
@@ -129,7 +130,7 @@ def _curves(run: StoredRun) -> Section:
     marked = {manifest.defaults: ("the defaults", LINE, "solid")}
     repeats = verdict.repeats(manifest, run.records.values())
     baselines = {group: runs[0].id for group, runs in repeats.items() if runs[0].kind == "baseline"}
-    colours = itertools.cycle(PALETTE[2:])
+    colours = itertools.cycle(BASELINES)
     for (group, own), colour in zip(
         (manifest.baselines | baselines).items(), colours, strict=False
     ):
@@ -234,7 +235,11 @@ def _slice(run: StoredRun, trials: list[Record], scores: list[float], name: str)
         figure = new_figure(height=200)
         if given["log"]:  # Plotly's own ticks crowd on a narrow log axis.
             ticks = [float(f"{v:.2g}") for v in np.geomspace(given["low"], given["high"], 4)]
-            figure.update_xaxes(type="log", tickvals=ticks, ticktext=[f"{v:g}" for v in ticks])
+            low, high = np.log10([given["low"], given["high"]])
+            figure.update_xaxes(
+                type="log", range=[low - (high - low) / 12, high + (high - low) / 12]
+            )
+            figure.update_xaxes(tickvals=ticks, ticktext=[f"{v:g}" for v in ticks])
         return _dots(figure, run, having, values, found)
     # Choices go down the side, where their names have room.
     choices = [choice for choice in given["choices"] if choice in values]
@@ -264,8 +269,8 @@ def _features(run: StoredRun) -> Iterator[Section]:
     for record in run.records.values():
         if record.kind == "baseline" and record.round == manifest.round:
             models.setdefault(record.id, f"The baseline {record.group}")
-    found = {title: read_embeddings(run.folder, name) for name, title in models.items() if name}
-    panels = {k: v for k, v in found.items() if v and len(v[1]) > 3 and v[0].std(0).any()}
+    found = [(title, read_embeddings(run.folder, name)) for name, title in models.items() if name]
+    panels = {k: v for k, v in found if v and len(v[1]) > 3 and v[0].std(0).any()}
     if not panels:
         return
     every_row = np.concatenate([rows for _, rows in panels.values()])

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from importlib import resources
 
 import jinja2
+from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from selfreg_ray.errors import Damaged, InputError
@@ -70,6 +71,7 @@ def _page(run: StoredRun) -> str:
     source = resources.files(__package__).joinpath("report.html").read_text("utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True)
     environment.filters["as_dict"] = lambda figure: json.loads(figure.to_json())
+    environment.filters["breakable"] = lambda text: Markup("_<wbr>").join(text.split("_"))
     return environment.from_string(source).render(
         run=run,
         headline=_headline(run),
@@ -174,7 +176,8 @@ def _compute(run: StoredRun) -> tables.Table:
             rows.append(row(name, len(found), sum(record.seconds for record in found)))
     stopped = [trial for trial in run.trials if trial.finished and trial.position]
     stopped = [trial for trial in stopped if trial.epochs < trial.planned_epochs]
-    unrun = sum(t.seconds * (t.planned_epochs / t.position - 1) for t in stopped)
+    whole = {t.method: t.seconds - t.setup_seconds for t in run.trials if t.state == "complete"}
+    unrun = sum(max(whole.get(t.method, 0) - t.seconds, 0) for t in stopped)
     rows.append(row("Saved by stopping early (estimate)", len(stopped), unrun))
     uses = [stage for record in run.records.values() for stage in {*record.stages.values()}]
     uses = [stage for stage in uses if stage in run.records]

@@ -42,7 +42,7 @@ def print_status(run: StoredRun, most: int | None = 15) -> None:
     say(f"{run.name} ({', '.join(manifest.spec.method_names)}): {run.state}\n")
     for warning in run.warnings():
         say(f"{warning}\n")
-    out.print(render(tables.leaderboard(manifest, run.trials, most)))
+    out.print(render(tables.leaderboard(manifest, run.trials, most, out.width)))
     for table in tables.comparisons(manifest):
         out.print(render(table))
     lines = [*tables.stopped(run.trials)[:8], manifest.ended]

@@ -250,17 +250,37 @@ def test_the_probe_is_scikit_learns():
 
 
 @given(st.integers(0, 1000))
-def test_neighbours_and_modularity_match_their_definitions(seed):
+def test_neighbour_agreement_matches_its_definition(seed):
+    def around(rows, count):
+        search = NearestNeighbors(n_neighbors=count, metric="cosine")
+        return search.fit(rows - rows.mean(0)).kneighbors()[1][:30]
+
     rng = np.random.default_rng(seed)
-    features, classes = rng.normal(size=(30, 4)) + 3, rng.integers(3, size=30)
-    found = neighbours.nearest(torch.tensor(features), 5)
-    centred = features - features.mean(0)
-    expected = NearestNeighbors(n_neighbors=5, metric="cosine").fit(centred).kneighbors()[1]
-    assert found.tolist() == expected.tolist()
-    alike = np.mean([classes[i] == classes[j] for i in range(30) for j in expected[i]])
-    chance = np.mean(classes[:, None] == classes)
-    close(neighbours.modularity(torch.tensor(classes), found), alike - chance, 1e-6)
-    assert neighbours.modularity(torch.zeros(30, dtype=torch.long), found) == 0
+    both, classes = rng.normal(size=(50, 4)) + 3, rng.integers(3, size=50)
+    found = neighbours.nearest(torch.tensor(both[:30]), 10)
+    assert found.tolist() == around(both[:30], 10).tolist()
+    # The probe says class 1 everywhere. The first 30 rows are the target.
+    logits, predicted = torch.eye(3)[[1] * 30], torch.tensor(classes[:30])
+    labels = torch.tensor(classes[30:])
+    known = neighbours.Neighbourhood(found, logits, 0, None, torch.tensor(both), labels)
+    alike = np.mean([classes[i] == classes[j] for i in range(30) for j in found[i]])
+    chance = np.mean(classes[:30, None] == classes[:30])
+    joint = around(both, 5)
+    right = np.mean((joint >= 30) & (classes[joint] == classes[:30, None]))
+    total = alike - chance / 2 + 0.2 * np.mean(classes[:30] == 1) + 2 * right / (20 / 50)
+    expected = max(total, 0) / (1.2 + 2 * np.mean(joint >= 30) / (20 / 50))
+    close(known.scores(predicted)["neighbour_agreement"], expected, 1e-6)
+
+
+def test_the_balanced_probe_is_scikit_learns():
+    rng = np.random.default_rng(0)
+    features, labels = rng.normal(size=(80, 3)), rng.choice(3, 80, p=[0.8, 0.1, 0.1])
+    weight, _ = fit_logistic(torch.tensor(features), torch.tensor(labels), 3, balance=True)
+    close(
+        weight,
+        LogisticRegression(class_weight="balanced", tol=1e-8).fit(features, labels).coef_,
+        1e-3,
+    )
 
 
 @given(st.integers(0, 1000))
