@@ -12,14 +12,10 @@ import statistics
 from pathlib import Path
 
 import numpy as np
-import torch
 
 import selfreg_ray
 from benchmarks.common import module, show
 from benchmarks.photos import DINOV2, DOMAINS, probe_accuracy
-from selfreg_ray.data.roles import Role, open_roles
-from selfreg_ray.results.ranking import ranked
-from selfreg_ray.training.checkpoint import read_model
 from tests.support import drive
 
 # What `auto` picks for these sets in ten minutes on two cores, held fixed whatever the load.
@@ -54,20 +50,13 @@ def searched(name, source, test, **sets):
     return selfreg_ray.open_run(name)
 
 
-def _averaged(run, count=5):
-    """The test accuracy of the mean probabilities of the best few trials."""
-    roles = dict.fromkeys(("source", "test"), Role(labels="required"))
-    test = open_roles(run.manifest.spec.data, roles)["test"]
-    kept = [trial.weights for trial in ranked(run.trials) if trial.weights][:count]
-    with torch.no_grad():
-        outputs = (read_model(run.folder, name, torch.device("cpu")).outputs(test) for name in kept)
-        return float((sum(o.softmax(1) for o in outputs).argmax(1).numpy() == test.labels).mean())
-
-
 def _pair(name, source, target):
     run = searched(name, source, target, target=target)
     row = {"auto": run.best.test["accuracy"], "probe": probe_accuracy(source, target)}
-    row |= {"best_five_averaged": _averaged(run), "cost": run.manifest.audit.cost}
+    row |= {
+        "winner_alone": run.trial(run.best.id).test["accuracy"],
+        "cost": run.manifest.audit.cost,
+    }
     show(name, **row, method=run.best.method)
     return row
 
@@ -163,7 +152,7 @@ def more_data(repeats):
             run = searched(f"{case}-{own}", sources, test, **sets)
             row[case] = run.best.test["accuracy"]
             if run.manifest.final:
-                row[f"{case}_before_refit"] = run.records[run.manifest.winner].test["accuracy"]
+                row[f"{case}_winner_alone"] = run.records[run.manifest.winner].test["accuracy"]
         show(own, **row)
         rows.append(row)
     _summary("more-data", rows)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
 import selfreg_ray
@@ -19,6 +20,7 @@ from tests.support import (
     PROJECT,
     SCRIPTED,
     Killed,
+    close,
     drive,
     same,
     saved,
@@ -215,3 +217,16 @@ def test_a_domain_keeps_its_features_when_another_joins_it(domains, monkeypatch)
     data = {"source": domains, "target": domains[1], "test": None}
     drive(tiny("probe", {"objective": "bnm"}, data=data) | probe)
     assert not counted
+
+
+def test_an_average_of_the_best_is_one_export_with_their_mean_probabilities():
+    spec = mixed(["probe", "dann", "fixbi"], {"trials": 3, "average": 3}, freeze=1, dann_steps=4)
+    run = drive(spec)
+    assert sorted(run.manifest.averaged) == ["0000", "0001", "0002"]
+    images = torch.rand(4, 3, 16, 16)
+    each = [selfreg_ray.load_model(run.export(name, name)) for name in run.manifest.averaged]
+    model = selfreg_ray.load_model(run.export("model", formats=["pt2"]))
+    close(model(images).softmax(1), sum(one(images).softmax(1) for one in each) / 3, 1e-5)
+    scores = model.evaluate(spec["data"]["test"])
+    assert scores["accuracy"] == run.best.test["accuracy"]
+    assert "The export averages it" in Path(run.report()).read_text()

@@ -30,6 +30,7 @@ from selfreg_ray.spec.schema import Source, Spec
 
 # Trials on kept features take about a second, and gain little after so many.
 FROZEN_TRIALS = 45
+AVERAGED_TRIALS = 5
 _TIMED_IMAGES = 6
 
 
@@ -187,6 +188,8 @@ def _proposal(asked: Spec, sets: Sets, machine: Machine, overrides: Mapping[str,
     if not fine_tunes:  # Confirmation is cheap then, and may take as much as the trials.
         search |= {"trials": FROZEN_TRIALS if sets.target else FROZEN_TRIALS // 3}
         search |= {"confirm_share": 0.5}
+    if sets.target:
+        search["average"] = AVERAGED_TRIALS
     document = {"method": methods, "data": data, "params": params, "search": search}
     # Whole sets are in `data` already, where they have got their limits.
     rest = {k: v for k, v in overrides.items() if k not in ("data.source", "data.target")}

@@ -82,6 +82,7 @@ def _config(run: StoredRun, record: Record, model: Model) -> dict[str, Any]:
     manifest = run.manifest
     normalise = next((m for m in model.modules() if type(m).__name__ == "Normalise"), None)
     source = next(iter(manifest.spec.data.of_role("source").values()), None)
+    is_final = (record.weights or "").startswith(f"checkpoints/{manifest.final}/")
     statistics = normalise.named_buffers() if normalise else ()
     return {
         "format_version": FORMAT_VERSION,
@@ -101,7 +102,8 @@ def _config(run: StoredRun, record: Record, model: Model) -> dict[str, Any]:
             "run": manifest.name,
             "method": os.path.basename(record.method),
             "trial": record.id,
-            "refitted": (record.weights or "").startswith(f"checkpoints/{manifest.final}/"),
+            "refitted": is_final and not manifest.averaged,
+            "averaged": manifest.averaged if is_final else [],
             "epoch": record.best_epoch,
             "seed": record.seed,
             "objectives": [objective.model_dump() for objective in record.objectives],

@@ -102,20 +102,25 @@ class Classifier(Labeller):
         backbone: str,
         backbone_args: dict[str, object],
         classes: list[str],
-        bottleneck: int = 0,
+        bottleneck: int | list[int] = 0,
         members: int = 1,
+        votes: list[float] | None = None,
         last_fixed: str | None = None,
         start: BackboneSettings | None = None,
         split: Split | None = None,
         **sizes: int,
     ) -> None:
-        """`start` gives a new backbone its weights, and `split` is one that is already cut."""
+        """`start` gives a new backbone its weights, and `split` is one that is already cut.
+
+        `bottleneck` may have a width for each of the `members`, and `votes` a weight for each.
+        """
         super().__init__(
             backbone=backbone,
             backbone_args=backbone_args,
             classes=classes,
             bottleneck=bottleneck,
             members=members,
+            votes=votes,
             **sizes,
         )
 
@@ -127,9 +132,10 @@ class Classifier(Labeller):
         )
         if self.split:
             self.trunk, self.config["last_fixed"] = self.split.trunk, self.split.last_fixed
+        self._votes = votes or [1.0] * members
         self.networks: Any = nn.ModuleList(
-            Network(self.split.new_rest() if self.split else whole(), bottleneck, len(classes))
-            for _ in range(members)
+            Network(self.split.new_rest() if self.split else whole(), width, len(classes))
+            for width in (bottleneck if isinstance(bottleneck, list) else [bottleneck] * members)
         )
 
     def forward(self, images: Tensor) -> Tensor:
@@ -149,8 +155,11 @@ class Classifier(Labeller):
         logits = [network.head(f) for network, f in zip(self.networks, features, strict=True)]
         if len(logits) == 1:
             return logits[0], features[0]
-        mean = torch.stack(logits).log_softmax(2).logsumexp(0) - math.log(len(logits))
-        return mean, torch.cat(features, 1)
+        weighted = [
+            own.log_softmax(1) + math.log(vote / sum(self._votes))
+            for own, vote in zip(logits, self._votes, strict=True)
+        ]
+        return torch.stack(weighted).logsumexp(0), torch.cat(features, 1)
 
     def outputs(self, images: Images) -> Tensor:
         return self._infer(images, len(images), 0)

@@ -21,8 +21,8 @@ METHODS = {
     "cyclegan": "cyclegan.method:CycleGAN",
     "active": "active.method:ActiveLearning",
 }
-# Run only as another method's shared stage.
-STAGES = {"features": "active.features:Features"}
+# Run only as a part of another method's search.
+STAGES = {"features": "active.features:Features", "average": "average.method:Average"}
 
 
 def is_built_in(name: str) -> bool:

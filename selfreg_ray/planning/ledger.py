@@ -141,7 +141,9 @@ class Ledger:
 
     def _trim(self, audited: int) -> None:
         search, held = self.manifest.spec.search, self._with_weights
-        kept = ranked(held)[: max(search.keep, search.confirm)] + self.trials[:audited]
+        kept = (
+            ranked(held)[: max(search.keep, search.confirm, search.average)] + self.trials[:audited]
+        )
         if len(self.manifest.objectives) > 1:
             kept += pareto_front(held)
         # A trial that went wrong late cannot win, but its best epoch may be worth having.

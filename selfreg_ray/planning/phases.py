@@ -123,18 +123,41 @@ def fix_winner(search: PreparedSearch, ledger: Ledger) -> None:
     manifest.recipe = recipe | {"search.objective": [manifest.objectives[0].name]}
 
 
+def _averaged(search: PreparedSearch, ledger: Ledger, winner: Record) -> list[str]:
+    """The winner, and the best other trials that have the same wholly frozen backbone."""
+
+    def backbone(record: Record) -> list[object] | None:
+        names = "backbone", "backbone_args", "pretrained", "weights"
+        frozen = record.settings.get("freeze") == 1 and record.weights
+        return [record.settings.get(name) for name in names] if frozen else None
+
+    alike = [t.id for t in ranked(ledger.trials) if backbone(t) == backbone(winner) is not None]
+    return list(dict.fromkeys([winner.id, *alike]))[: search.spec.search.average]
+
+
 def final_training(search: PreparedSearch, ledger: Ledger) -> list[Record]:
-    """The winner again, on all labelled images and for as many epochs as it did best after."""
+    """What is exported in the winner's place: its refit, or its mean with the next best."""
     manifest = ledger.manifest
-    if not search.refits or not (winner := ledger.records.get(manifest.winner or "")):
+    if not (winner := ledger.records.get(manifest.winner or "")):
+        return []
+    members = [] if search.refits else _averaged(search, ledger, winner)
+    if not search.refits and len(members) < 2:
         return []
     name = f"final-round{manifest.round + 1}"
     if done := ledger.records.get(name):
         manifest.final = name if done.state == "complete" and done.weights else None
-        note = f"The winner could not be trained again on all labelled images: {done.reason}."
+        manifest.averaged = list(done.stages) if done.method == "average" and manifest.final else []
+        note = f"The export is the winner's own model, as the final training ended: {done.reason}."
         if not manifest.final and note not in manifest.notes:
             manifest.notes.append(note)
         return []
+    if members:
+        (record,) = search.records(
+            Settings(epochs=1, epoch_steps=1), "average", id=name, kind="final"
+        )
+        record.stages = {member: member for member in members}
+        return [record]
+    # It trains on all labelled images, for as many epochs as the winner did best after.
     settings = search.method_named(winner.method).settings_type(**winner.settings)
     same = {"params": winner.params, "seed": winner.seed, "until": (winner.best_epoch or 0) + 1}
     return search.records(settings, winner.method, id=name, kind="final", **same)

@@ -259,6 +259,7 @@ class Plan:
         for record in [r for r in self.open.values() if r.id not in self.active]:
             staged = {name: records[stage] for name, stage in record.stages.items()}
             broken = [s for s in staged.values() if s.finished and s.state != "complete"]
+            broken = [stage for stage in broken if stage.kind == "stage"]
             if broken and broken[0].reason != OUT_OF_TIME:
                 if broken[0].id in self._bad_input:
                     self._bad_input[record.id] = self._bad_input[broken[0].id]

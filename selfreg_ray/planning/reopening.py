@@ -123,7 +123,8 @@ def reopen(ledger: Ledger, search: PreparedSearch) -> None:
             manifest.round += 1
         manifest.phase, manifest.ended = "search", None
         manifest.finalists, manifest.seeds, manifest.baselines, manifest.gains = [], 0, {}, []
-        manifest.winning_baseline, manifest.final, manifest.recipe = None, None, {}
+        manifest.winning_baseline = manifest.final = None
+        manifest.recipe, manifest.averaged = {}, []
         manifest.winner = manifest.confirmation = manifest.test = manifest.audit = None
     manifest.notes = [note for note in manifest.notes if not note.startswith(SCORING_FAILED)]
     for name in [

@@ -20,6 +20,7 @@ from selfreg_ray.spec.space import Params, Space
 from selfreg_ray.store.records import Manifest, Record
 
 CANDIDATES, OPTIMISM = 1000, 1.5
+_REUSE_AFTER, _MOST_REUSE = 30, 8
 # TPE favours what scored well, so in a small space it soon offers only repeats.
 _SAMPLER_TRIES = 8
 # A quarter of the trials, within these bounds, are drawn at random before TPE takes over.
@@ -38,11 +39,18 @@ class PredictingSampler(optuna.samplers.BaseSampler):
         self._predictor, self._space, self._is_new = predictor, space, is_new
         self._rng = np.random.default_rng(seed)
         self._chosen: Params = {}
+        self._ranked: Iterator[np.ndarray] = iter(())
+        self._ranked_until = 0
 
     def before_trial(self, study: optuna.Study, trial: optuna.trial.FrozenTrial) -> None:
         predictor = self._predictor
-        draws = predictor.encoding.draws(CANDIDATES, self._rng)
-        for draw in predictor.best_first(draws, OPTIMISM) if predictor.is_informed else draws:
+        # Late in a long search one more score changes little, so a ranking serves for several.
+        if trial.number >= self._ranked_until:
+            draws = predictor.encoding.draws(CANDIDATES, self._rng)
+            informed = predictor.is_informed
+            self._ranked = predictor.best_first(draws, OPTIMISM) if informed else iter(draws)
+            self._ranked_until = trial.number + min(1 + trial.number // _REUSE_AFTER, _MOST_REUSE)
+        for draw in self._ranked:
             self._chosen = predictor.encoding.values(draw)
             if self._is_new(self._space.draw(lambda name, _: self._chosen[name])):
                 break

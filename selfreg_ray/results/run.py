@@ -63,7 +63,7 @@ class StoredRun:
     def best(self) -> Record | None:
         """The winner, which may be a baseline's record, or else the leader so far.
 
-        If the winner was trained again on all labelled images, `weights` and `test` are that
+        If a refit or an average is exported in the winner's place, `weights` and `test` are that
         model's. With several objectives there is a best trial only if it leads in all of them.
         """
         if self.manifest.winner:
@@ -150,6 +150,7 @@ class StoredRun:
             "winning_baseline",
             "gains",
             "final",
+            "averaged",
             "confirmation",
             "test",
             "audit",

@@ -190,7 +190,9 @@ def sentences(manifest: Manifest) -> list[str]:
     if not manifest.winner:
         return []
     lines = _certainty(manifest) + [gain_sentence(gain, manifest) for gain in manifest.gains]
-    if manifest.final:
+    if manifest.averaged:
+        lines.append(f"The export averages it with trials {', '.join(manifest.averaged[1:])}.")
+    elif manifest.final:
         lines.append("It was then trained again on all labelled images, and that is the export.")
     return lines
 

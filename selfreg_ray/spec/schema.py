@@ -192,6 +192,12 @@ class Search(Section):
         "Train the winner again on all labelled images. Default: only if a source domain or "
         "labelled target images were held out.",
     )
+    average: int = setting(
+        1,
+        "Export the mean of so many of the best classifiers that share the winner's frozen "
+        "backbone. It does not apply where the winner is refitted.",
+        ge=1,
+    )
     keep: int = setting(5, "Best trials whose weights are kept.", ge=1)
     audit: int = setting(20, "With data.test, further trials kept until they are scored.", ge=0)
     checkpoint_every: Duration = setting(300, "Longest time between checkpoints within an epoch.")

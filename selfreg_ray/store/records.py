@@ -255,8 +255,9 @@ class Manifest(BaseModel):
     # The id of the record that won, and the name of the baseline if it is one's.
     winner: str | None = None
     winning_baseline: str | None = None
-    # The record that has trained the winner again on all labelled images.
+    # The record that is exported in the winner's place, and the trials that it averages, if any.
     final: str | None = None
+    averaged: list[str] = []
     gains: list[Gain] = []
     # The overrides that turn the spec into one that trains the winner alone.
     recipe: dict[str, Any] = {}

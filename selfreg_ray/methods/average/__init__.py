@@ -1,0 +1,1 @@
+"""The last step of a search that exports the mean of its best classifiers."""
