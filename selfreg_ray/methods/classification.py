@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -194,7 +194,7 @@ class ClassifierMethod[C: ClassifierSettings](Method[C]):
             new = [p for n in networks for p in (*n.neck.parameters(), *n.head.parameters())]
             groups = [{"params": bodies, "lr_scale": scale}, {"params": [*new, *more]}]
         if settings.optimizer == "sgd":
-            return self._sgd(groups)
+            return self.sgd(groups)
         # As is usual with AdamW, norms and biases do not decay.
         parted = [
             group
@@ -209,7 +209,10 @@ class ClassifierMethod[C: ClassifierSettings](Method[C]):
         """The backbone's rate as a share of `lr`, or None for all of it."""
         return self.settings.backbone_lr_scale
 
-    def _sgd(self, parameters: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    def sgd(
+        self, parameters: Iterable[Tensor] | Iterable[dict[str, object]]
+    ) -> torch.optim.Optimizer:
+        """SGD with the settings' rate, momentum and decay, for weights or for groups of them."""
         settings = self.settings
         return torch.optim.SGD(
             parameters,
