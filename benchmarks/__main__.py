@@ -44,8 +44,6 @@ OTHERS = {
     "auto-hard": "automatic:hard_cases",
     "auto-more-data": "automatic:more_data",
     "auto-skada": "automatic:against_skada",
-    "office31": "photos:pairs office31",
-    "pacs": "photos:pairs pacs",
     "fine-tuning": "photos:fine_tuning",
     "selfreg-mnist-m": "results:selfreg",
     "fixbi-mnist-m": "results:fixbi",

@@ -5,6 +5,8 @@ at a time, on the features of DINOv2-S at 224 pixels, which the pairs share thro
 """
 
 import collections
+import csv
+import io
 import itertools
 import os
 import random
@@ -89,6 +91,12 @@ def cold(repeats):
             probe=probe_accuracy(source, target),
             chosen=run.folder.read("spec.yaml").decode().splitlines()[:2],
         )
+        module("selfreg_ray", "export", run.url, "--to", f"{name}-model")
+    # The last export is given the JPEG files themselves.
+    seconds, table = module("selfreg_ray", "predict", f"{name}-model", target)
+    rows = csv.DictReader(io.StringIO(table))
+    right = statistics.fmean(Path(row["path"]).parent.name == row["label"] for row in rows)
+    show("predict", accuracy=right, seconds=seconds)
 
 
 def _part(name, folder, choose):

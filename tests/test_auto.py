@@ -64,7 +64,8 @@ def test_a_dry_run_prints_an_ordinary_spec_with_its_reasons(command):
     assert spec.methods == ["probe", "source_only", "dann", "fixbi"]
     assert [Path(source.path).name for source in spec.data.source] == ["null", "b: #2"]
     assert (spec.search.time, spec.search.seed) == (180, 4)
-    assert selfreg_ray.auto("null", dry_run=True).spec.methods == ["probe", "source_only"]
+    assert selfreg_ray.auto("null", dry_run=True).spec.methods == ["probe"]
+    assert selfreg_ray.auto(["null", "target"], dry_run=True).spec.methods[1:] == ["source_only"]
 
 
 @pytest.mark.parametrize(

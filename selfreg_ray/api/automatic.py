@@ -19,6 +19,7 @@ from selfreg_ray.data.questions import asking
 from selfreg_ray.data.reading import list_images
 from selfreg_ray.data.roles import require_labels, usual_part
 from selfreg_ray.errors import InputError
+from selfreg_ray.methods import own_code
 from selfreg_ray.methods.registry import load_method
 from selfreg_ray.methods.template import flow, starting_params
 from selfreg_ray.planning import sizing
@@ -32,6 +33,8 @@ from selfreg_ray.spec.schema import Source, Spec
 FROZEN_TRIALS = 45
 AVERAGED_TRIALS = 5
 _TIMED_IMAGES = 6
+# From this ratio between the largest class and the smallest, the probe weighs all alike.
+_UNEVEN = 3
 
 
 @dataclass(frozen=True)
@@ -165,48 +168,62 @@ def _proposal(asked: Spec, sets: Sets, machine: Machine, overrides: Mapping[str,
     if not (seconds := asked.search.time):
         raise InputError("auto needs a time, such as --time 10m")
     chosen = sizing.best_sizing(sets, machine, seconds)
-    fine_tunes = chosen.allows_fine_tuning(sets, machine, seconds)
-    methods = ["probe", "source_only", *(["dann", "fixbi"] if sets.target else [])]
-    methods = asked.methods if "method" in overrides else methods
-    start = {"backbone": chosen.backbone.name, "freeze": 1}
-    params: dict[str, Any] = dict(start)
-    for method in map(load_method, methods):
-        settings = method.settings_type
-        for key, value in starting_params(settings, start).items():
-            if key in settings.in_use():
-                params.setdefault(key, value)
-    if fine_tunes:
-        params["freeze"] = {"choices": [1, sizing.FINE_TUNED_FREEZE]}
-    data = asked.data.model_dump(exclude_defaults=True) | {"image_size": chosen.size}
-    data["source"] = [
-        _limited(source, "per_class", chosen.per_class)
-        for source in asked.data.of_role("source").values()
-    ]
+    methods = asked.methods if "method" in overrides else None
+    if not methods and len(sets.source) == 1 and set(asked.data.roles) <= {"source", "test"}:
+        document, reasons = _probe_alone(sets)
+    else:
+        document, reasons = _contest(
+            sets, methods, chosen.allows_fine_tuning(sets, machine, seconds)
+        )
+    document["params"] = {"backbone": chosen.backbone.name} | document["params"]
+    document["search"]["time"] = seconds
+    document["data"] = data = asked.data.model_dump(exclude_defaults=True)
+    data["image_size"] = chosen.size
+    sources = asked.data.of_role("source").values()
+    data["source"] = [_limited(source, "per_class", chosen.per_class) for source in sources]
     if asked.data.target:
         data["target"] = _limited(asked.data.target, "limit", chosen.target)
-    search: dict[str, Any] = {"time": seconds, "confirm": 2}
-    if not fine_tunes:  # Confirmation is cheap then, and may take as much as the trials.
-        search |= {"trials": FROZEN_TRIALS if sets.target else FROZEN_TRIALS // 3}
-        search |= {"confirm_share": 0.5}
-    if sets.target:
-        search["average"] = AVERAGED_TRIALS
-    document = {"method": methods, "data": data, "params": params, "search": search}
     # Whole sets are in `data` already, where they have got their limits.
     rest = {k: v for k, v in overrides.items() if k not in ("data.source", "data.target")}
-    spec = load_spec(document, rest, "auto")
-    reasons = [
-        _about_features(chosen, sets, machine, seconds),
-        *_about_limits(chosen),
-        "There is time to fine-tune the backbone's last quarter too, so both are tried."
-        if fine_tunes
-        else "The backbone stays frozen, so that each trial takes about a second.",
-        f"These methods compete: {', '.join(spec.method_names)}."
-        + " Adapting ones need --target." * (not sets.target),
-        f"The winner is chosen by {_objective(sets)}.",
-    ]
+    reasons = [_about_features(chosen, sets, machine, seconds), *_about_limits(chosen), *reasons]
     if overrides:
         reasons.append(f"Your own values come before all this: {', '.join(overrides)}.")
-    return Proposal(spec, reasons)
+    return Proposal(load_spec(document, rest, "auto"), reasons)
+
+
+def _probe_alone(sets: Sets) -> tuple[dict[str, Any], list[str]]:
+    """Models that fit the source better than the probe does are often far worse after a shift."""
+    counts = sets.source[0].values()
+    params = {"class_balance": int(max(counts) > _UNEVEN * min(counts))}
+    search = {"trials": 1, "objective": "source_accuracy", "refit": True}
+    reason = (
+        "One source alone cannot tell which model will work elsewhere, so it fits the probe, which "
+        "is the safest. To do better, give --target, --labelled or a second source."
+    )
+    return {"method": "probe", "params": params, "search": search}, [reason]
+
+
+def _contest(
+    sets: Sets, methods: list[str] | None, fine_tunes: bool
+) -> tuple[dict[str, Any], list[str]]:
+    """Each method searches the ranges that it declares."""
+    methods = methods or ["probe", "source_only", *(["dann", "fixbi"] if sets.target else [])]
+    frozen = {"backbone": sizing.SMALL.name, "freeze": 1}
+    params: dict[str, Any] = {}
+    for settings in (load_method(name).settings_type for name in methods):
+        for key, value in starting_params(settings, frozen).items():
+            if key in settings.in_use() - {"backbone"}:
+                params.setdefault(key, value)
+    search: dict[str, Any] = {"confirm": 2, "average": AVERAGED_TRIALS if sets.target else 1}
+    if fine_tunes:
+        params["freeze"] = {"choices": [1, sizing.FINE_TUNED_FREEZE]}
+        frozen_or_not = "There is time to fine-tune the backbone's last quarter, so both are tried."
+    else:  # Confirmation is cheap then, and may take as much as the trials.
+        search |= {"trials": FROZEN_TRIALS // (1 if sets.target else 3), "confirm_share": 0.5}
+        frozen_or_not = "The backbone stays frozen, so that each trial takes about a second."
+    competing = f"These methods compete: {', '.join(map(own_code.short, methods))}."
+    reasons = [frozen_or_not, competing, f"The winner is chosen by {_objective(sets)}."]
+    return {"method": methods, "params": params, "search": search}, reasons
 
 
 def _limited(source: Source, key: str, most: int | None) -> dict[str, Any]:
