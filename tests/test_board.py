@@ -37,11 +37,19 @@ def run_names(page, address):
 
 
 def eventually(page, condition):
-    for _ in range(120):
+    for _ in range(60):
         if condition():
             return True
         page.wait_for_timeout(500)
     return False
+
+
+def is_found_by_filter(page, word):
+    box = page.get_by_role("textbox", name="Filter runs")
+    box.clear()
+    box.press_sequentially(word)
+    rows = page.locator("runs-data-table tb-data-table-content-row")
+    return eventually(page, lambda: {word in text for text in rows.all_inner_texts()} == {True})
 
 
 def test_the_board_opens_on_the_objective_and_finds_the_winner_by_name():
@@ -60,9 +68,7 @@ def test_the_board_opens_on_the_objective_and_finds_the_winner_by_name():
         ]
         assert page.get_by_role("tab", name="projector").is_visible()
         for word in ("winner", "default", "baseline", "far-off", "diverged"):
-            page.get_by_role("textbox", name="Filter runs").fill(word)
-            shown = page.locator("runs-data-table tb-data-table-content-row")
-            assert eventually(page, lambda: shown.count() and word in shown.first.inner_text())  # noqa: B023
+            assert is_found_by_filter(page, word), word
         rows = hparams(page, address, 6)
         assert rows[0]["name"].startswith(f"(winner) {run.best.id}")
         assert sum("defaults" in row["name"] for row in rows) == 1

@@ -100,6 +100,7 @@ def test_each_file_of_a_run_may_be_damaged(state, harm, command, without_ray):
     status, names = command("status run"), [str(file)[4:] for file in contents()]
     command("export run --to expected")
     command("resume run")
+    command("export run --to final")
     expected, lasting = results(), contents().keys() & {Path("run", name) for name in names}
     assert len(names) > 15
 
@@ -129,7 +130,7 @@ def test_each_file_of_a_run_may_be_damaged(state, harm, command, without_ray):
             assert lasting - {Path("run", name)} <= contents().keys(), name
         assert results() == expected, name
         command("export run --to again")
-        assert same(exported("again"), exported("expected")), name
+        assert same(exported("again"), exported("final")), name
         shutil.rmtree("again")
 
 

@@ -157,6 +157,8 @@ class Budget:
 
     def deadline(self, record: Record, slots: int) -> float:
         """The time by the clock at which a job of this record must stop."""
+        if record.method == "average":  # It trains nothing, and is a part of closing.
+            return math.inf
         confirming = self._ledger.manifest.phase != "search"
         left = self.seconds_in_all() if confirming else self.seconds_for_trials(slots)
         left = self._seconds_until_scoring() if record.kind == "final" else left

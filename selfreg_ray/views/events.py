@@ -36,7 +36,7 @@ def experiment_file(columns: Columns) -> bytes:
 def curves_file(columns: Columns, manifest: Manifest, record: Record, is_row: bool) -> bytes:
     """With `is_row`, the record is also a row of HParams."""
     events = [columns.start(manifest, record)] if is_row else []
-    events += _curves(record)
+    events += _curves(record, columns.best_tags(record.objectives))
     if is_row and record.finished:
         events.append(hparams.end(record, events[-1].wall_time))
     return _file(record.created, events)
@@ -109,7 +109,7 @@ def read_pictures(run: Folder, record: Record) -> dict[str, bytes]:
     return pictures
 
 
-def _curves(record: Record) -> Iterator[Event]:
+def _curves(record: Record, best_tags: Mapping[str, str]) -> Iterator[Event]:
     best: dict[str, float | None] = {}
     # A stage has an objective of its own, and a final training has none.
     competes = record.kind not in ("stage", "final")
@@ -122,12 +122,12 @@ def _curves(record: Record) -> Iterator[Event]:
             own = {o.name: epoch.metrics.get(o.name) for o in record.objectives}
             scalars |= {f"{OBJECTIVE_GROUP}/{name}": value for name, value in own.items()}
             if epoch.is_best:
-                best = {f"best/{name}": v for name, v in own.items()} | {"best/epoch": number}
+                best = {tag: own[name] for tag, name in best_tags.items()} | {"best/epoch": number}
         yield _scalars(epoch.time, number, scalars | best)
     if record.finished and record.looks and not record.history:
         # It ended within its first epoch, and HParams draws a line only through scores.
         look = record.looks[-1]
-        best = {f"best/{o.name}": look.metrics.get(o.name) for o in record.objectives}
+        best = {tag: look.metrics.get(name) for tag, name in best_tags.items()}
         progress = {"best/epoch": 0, "train/progress": look.position / record.planned_epochs}
         yield _scalars(record.created, 0, best | progress)
 

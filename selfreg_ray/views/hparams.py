@@ -8,7 +8,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 
 from selfreg_ray.spec.ranges import canonical
-from selfreg_ray.store.records import Manifest, Record
+from selfreg_ray.store.records import Manifest, Objective, Record
 
 NOT_USED = "(not used)"
 
@@ -35,6 +35,12 @@ class Columns:
                 low, high = min(ends), max(ends)
                 self._numbers[name] = low, high, None if always else _below(low, high)
 
+    def best_tags(self, objectives: list[Objective]) -> dict[str, str]:
+        """The metric behind each column of scores. Runs with other objectives share one column."""
+        if len({repr(manifest.objectives) for manifest in self._manifests}) > 1:
+            return {"best/objective": objectives[0].name}
+        return {f"best/{objective.name}": objective.name for objective in objectives}
+
     def experiment(self) -> Event:
         """Declares the columns, so that all are there before any trial ends."""
         first = self._manifests[0]
@@ -47,8 +53,7 @@ class Columns:
                 info.domain_interval.min_value = low if unused is None else unused
                 info.domain_interval.max_value = high
                 info.display_name = name if unused is None else f"{name} (off={unused:g})"
-        names = {o.name: None for manifest in self._manifests for o in manifest.objectives}
-        for tag in (*(f"best/{name}" for name in names), "best/epoch", "train/progress"):
+        for tag in (*self.best_tags(first.objectives), "best/epoch", "train/progress"):
             experiment.metric_infos.add(name=api_pb2.MetricName(tag=tag))
         return _event(first.created, metadata.EXPERIMENT_TAG, experiment=experiment)
 
