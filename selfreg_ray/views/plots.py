@@ -18,6 +18,8 @@ from selfreg_ray.store.records import Record
 from selfreg_ray.views.projector import read_embeddings
 
 MOST_CURVES = 40
+# Fewer different scores than this would give importances that are only noise.
+LEAST_FOR_IMPORTANCE = 8
 WINNER, OTHER, LINE = "#c2410c", "#8793a3", "#2f6fb3"
 BASELINES = ("#15803d", "#7e22ce", "#0e7490")
 PALETTE = colors.qualitative.Dark24
@@ -196,7 +198,7 @@ def _settings(run: StoredRun) -> Iterator[Section]:
         n for n in manifest.space if len({str(t.params[n]) for t in trials if n in t.params}) > 1
     ]
     always = [name for name in varied if all(name in trial.params for trial in trials)]
-    if len(always) > 1 and len(set(scores)) > 2:
+    if len(always) > 1 and len(set(scores)) >= LEAST_FOR_IMPORTANCE:
         yield Section(
             "Parameter importance", [Plot(_importance(run, trials, scores, always))], note
         )
