@@ -25,6 +25,7 @@ _PICTURES = (
 )  # fmt: skip
 
 
+@functools.cache
 def generate(name: str, split: str) -> Listing:
     if name not in _SETS:
         raise InputError(f"no generated set '{name}'; {hint(name, _SETS)}")
