@@ -5,8 +5,6 @@ at a time, on the features of DINOv2-S at 224 pixels, which the pairs share thro
 """
 
 import collections
-import csv
-import io
 import itertools
 import os
 import random
@@ -76,27 +74,20 @@ def pairs(repeats):
 
 
 def cold(repeats):
-    """The largest pair of Office-31, and a pair of PACS."""
-    for source, target in (PAIRS[0], PAIRS[6]):
-        name = _name(source, target)
-        words = ["auto", source, "--target", target, "--test", target, "--name", name]
-        empty = {"SELFREG_CACHE": os.path.abspath(f"{name}-cache")}
-        seconds, _ = module("selfreg_ray", *words, "--time", "10m", env=empty)
-        run = selfreg_ray.open_run(f"runs/{name}")
-        show(
-            f"auto-cold-{name}",
-            seconds=seconds,
-            trials=len(run.trials),
-            auto=run.best.test["accuracy"],
-            probe=probe_accuracy(source, target),
-            chosen=run.folder.read("spec.yaml").decode().splitlines()[:2],
-        )
-        module("selfreg_ray", "export", run.url, "--to", f"{name}-model")
-    # The last export is given the JPEG files themselves.
-    seconds, table = module("selfreg_ray", "predict", f"{name}-model", target)
-    rows = csv.DictReader(io.StringIO(table))
-    right = statistics.fmean(Path(row["path"]).parent.name == row["label"] for row in rows)
-    show("predict", accuracy=right, seconds=seconds)
+    """The whole command on the largest pair, from an empty cache."""
+    source, target = PAIRS[0]
+    os.environ["SELFREG_CACHE"] = os.path.abspath("empty-cache")
+    words = ["auto", source, "--target", target, "--test", target, "--time", "10m"]
+    seconds, _ = module("selfreg_ray", *words)
+    run = selfreg_ray.open_run("runs/auto")
+    show(
+        "auto-cold",
+        seconds=seconds,
+        trials=len(run.trials),
+        auto=run.best.test["accuracy"],
+        probe=probe_accuracy(source, target),
+        chosen=run.folder.read("spec.yaml").decode().splitlines()[:2],
+    )
 
 
 def _part(name, folder, choose):

@@ -1,4 +1,4 @@
-"""Times each command and API call for every method, and holds forecasts against searches."""
+"""Times each command and API call, and holds forecasts against searches."""
 
 import io
 import json
@@ -8,35 +8,21 @@ import urllib.request
 
 import selfreg_ray
 from benchmarks.common import module, show, timed
-from selfreg_ray.methods.registry import METHODS
 from selfreg_ray.runtime.cluster import connected
 from tests.clusters import Cluster
 from tests.support import saved, tiny
 
 _OFFICE = {"source": "data/office31/amazon", "test": "data/office31/webcam"}
-_STYLING = {"contents": "data/coco/train2017", "styles": "data/paintings"}
-_COCO = {
-    "path": "data/coco/annotations/instances_train2017.json",
-    "classes": ["car", "chair", "cup", "dining table", "person"],
-    "multi_label": "rarest",
-}
 _WEBCAM, _STYLE = _OFFICE["test"], "data/weizmann_horse_db/horse/horse001.jpg"
-_LABELLED = {"adain": None, "cyclegan": "data/weizmann_horse_db", "active": _COCO["path"]}
-# Real photos at 64 pixels, in place of 120 generated images at 16.
+_LABELLED = {"cyclegan": "data/weizmann_horse_db"}
+# A classifier and a model that makes images, with real photos at 64 pixels as the large input.
 LARGE = {
-    "adain": _STYLING,
-    "selfreg": _OFFICE | _STYLING,
-    "source_only": _OFFICE,
-    "probe": _OFFICE,
-    "dann": _OFFICE | {"target": "data/office31/webcam"},
     "fixbi": _OFFICE | {"target": "data/office31/webcam"},
-    "dino": _OFFICE,
     "cyclegan": {
         "source": "data/office31/amazon",
         "target": "data/coco/train2017",
         "test": "data/weizmann_horse_db",
     },
-    "active": {"source": _COCO, "test": None},
 }
 
 
@@ -48,6 +34,8 @@ def _calls(method, size, spec, images, labelled):
         seconds[title], result = timed(function, *arguments, **keywords)
         return result
 
+    if method == "fixbi":
+        call("auto", selfreg_ray.auto, spec["data"]["source"], dry_run=True)
     call("check", selfreg_ray.check, spec)
     run = call("search", selfreg_ray.search, spec, name=name, quiet=True)
     call("resume", selfreg_ray.resume, run.url, trials=2, quiet=True)
@@ -59,7 +47,7 @@ def _calls(method, size, spec, images, labelled):
     call("onnx", run.export, f"{name}-onnx", formats=["onnx"])
     model = call("load_model", selfreg_ray.load_model, name)
     out = f"out-{name}" if model.module.keeps_size else None
-    call("predict", model.predict, images, out, _STYLE if method == "adain" else None)
+    call("predict", model.predict, images, out)
     if labelled:
         call("evaluate", model.evaluate, labelled)
     show("api", method=method, input=size, **seconds)
@@ -73,7 +61,7 @@ def _specs(method):
 
 def every_call(repeats):
     with connected(None, None, io.StringIO()):
-        for method in METHODS:
+        for method in LARGE:
             (small, large), labelled = _specs(method), _LABELLED.get(method, _WEBCAM)
             test = (small["data"].get("test") or {}).get("path")
             _calls(method, "small", small, _STYLE, test)

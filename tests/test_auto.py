@@ -50,7 +50,7 @@ def test_more_time_or_a_card_buys_a_larger_backbone_and_then_fine_tuning():
 def test_the_features_fit_into_the_time_unless_nothing_does(classes, each, target, seconds):
     sets = Sets([dict.fromkeys(map(str, range(classes)), each)], target)
     found, longer = (sizing.best_sizing(sets, LAPTOP, t) for t in (seconds, 2 * seconds))
-    assert found.seconds(sets, LAPTOP) < 0.7 * seconds or found.size == 70
+    assert found.seconds(sets, LAPTOP) < 0.75 * seconds or found.size == 70
     assert longer.backbone.work(longer.size) >= found.backbone.work(found.size)
 
 

@@ -1,6 +1,7 @@
 """Picks the best backbone, image size and share of the images whose features fit into a time."""
 
-import time
+import statistics
+import timeit
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from selfreg_ray.methods.backbones import timm_model
 from selfreg_ray.store.cache import cache_limit
 
 # The share of the time that decoding and features may take, and what starting takes besides.
-FEATURE_SHARE, START_SECONDS = 0.66, 20
+FEATURE_SHARE, START_SECONDS = 0.75, 30
 # Images a second through the small backbone at full size on one card. Most cards are faster.
 CARD_RATE = 600
 FULL_SIZE, PATCH = 224, 14
@@ -133,11 +134,10 @@ def feature_seconds(cores: int) -> float:
     @torch.no_grad()
     def timed(_: int) -> float:
         torch.set_num_threads(1)
-        block(tokens)
-        start = time.perf_counter()
-        for _ in range(4):
-            block(tokens)
-        return (time.perf_counter() - start) / (4 * len(tokens))
+        # The median leaves out the first call, and moments when something else has the core.
+        return statistics.median(timeit.repeat(lambda: block(tokens), number=1, repeat=9)) / len(
+            tokens
+        )
 
     threads = torch.get_num_threads()
     with ThreadPoolExecutor(cores) as pool:
