@@ -57,7 +57,13 @@ class Job:
 
     @property
     def on_train(self) -> bool:
-        return self.resources.on_train and not self.scoring and not self.helper
+        """A stage needs Ray Train only for several workers, and its start takes many seconds."""
+        needless = (
+            self.scoring
+            or self.helper
+            or (self.record.kind == "stage" and self.resources.workers == 1)
+        )
+        return self.resources.on_train and not needless
 
     @property
     def mark(self) -> float:
