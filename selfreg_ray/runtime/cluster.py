@@ -39,6 +39,9 @@ _PRIVATE = {
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": _TOKEN,
+    # Workers that Ray starts ahead of time lack the runtime environment, and are never used.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
 }
@@ -129,7 +132,7 @@ def _start(folder: Path, options: dict[str, Any]) -> None:
     (folder / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
     home = str(Path.home())
     inherited = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
-    with environment(inherited):
+    with environment(inherited), private.without_services():
         ray.init(
             address="local",
             num_cpus=local_cpus(),

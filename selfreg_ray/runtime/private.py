@@ -1,6 +1,9 @@
 """Every use of a part of Ray that Ray does not promise to keep, for which its version is pinned."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 # The resource that only the head node has.
 HEAD = "node:__internal_head__"
@@ -11,6 +14,20 @@ def stay_on_loopback() -> None:
     from ray._private import ray_constants
 
     ray_constants.ENABLE_RAY_CLUSTER = False
+
+
+@contextlib.contextmanager
+def without_services() -> Iterator[None]:
+    """Leaves out three processes that a private Ray has no use for, and that slow its start.
+
+    They are the autoscaler, the forwarder of logs, and the dashboard's server. With the dashboard
+    off, that server only gathers usage statistics.
+    """
+    from ray._private.node import Node
+
+    unused = "start_monitor", "start_log_monitor", "start_api_server"
+    with mock.patch.multiple(Node, **dict.fromkeys(unused, mock.DEFAULT)):
+        yield
 
 
 def container_cpus() -> int:
