@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -90,7 +91,9 @@ def _matched(own: Classes, known: Classes) -> dict[str, str]:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"^0+(?=\d+$)", "", re.sub(r"[\s_-]+", " ", name.casefold()).strip())
+    """Without what a typist may vary: case, width, separators, a full stop and leading zeros."""
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(r"^0+(?=\d+$)|\.$", "", re.sub(r"[\s\0_-]+", " ", folded).strip())
 
 
 def _require_distinct(names: list[str]) -> None:

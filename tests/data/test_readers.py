@@ -114,6 +114,9 @@ def test_classes_that_differ_in_spelling_are_named_as_a_pair():
         )
     with pytest.raises(InputError, match="'Back_Pack' and 'back pack' differ only in spelling"):
         opened(class_folders("mixed", ["back pack", "Back_Pack"]))
+    for number, typed in enumerate(["cat.", "\uff43\uff41\uff54"]):
+        with pytest.raises(InputError, match="differ only in spelling"):
+            opened(class_folders(f"typed{number}", ["cat", typed]))
 
 
 def test_all_broken_files_are_named_at_once():
