@@ -116,7 +116,7 @@ def time_limits(repeats):
         "long-epochs-two-slots": ("quickstart-dino", {"params.epoch_steps": 2000}),
     }
     for name, (spec, changes) in cases.items():
-        changes |= {"search.time": 60, "search.trials": 100_000}
+        changes |= {"search.time": 60, "search.budget": None}
         flags = [f"--set={key}={value}" for key, value in changes.items()]
         show("time-limit", case=name, used=module("selfreg_ray", "search", spec, *flags)[0] / 60)
 

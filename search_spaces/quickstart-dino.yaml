@@ -22,4 +22,4 @@ params:
   head_width: 128
   head_bottleneck: 32
   teacher_momentum: 0.9
-search: {trials: 8, confirm: 1, confirm_seeds: 2}
+search: {budget: 12, confirm: 1}

@@ -25,4 +25,4 @@ params:
   dann_steps: 600
   dann_lr: 0.03
   dann_discriminator_width: 64
-search: {trials: 8, confirm: 1, confirm_seeds: 2}
+search: {budget: 12, confirm: 1}

@@ -24,4 +24,4 @@ params:
   style_crops: 512
   decoder_steps: 300
   decoder_lr: 3e-3
-search: {trials: 24, confirm: 1, confirm_seeds: 3}
+search: {budget: 18, confirm: 1}
