@@ -23,7 +23,6 @@ from selfreg_ray.store.lease import Lease
 from selfreg_ray.store.run import RunFolder
 from selfreg_ray.training.setup import local_device
 from selfreg_ray.training.work import work
-from selfreg_ray.views import events
 
 CPU = torch.device("cpu")
 PROJECT = Path(__file__).parents[1]
@@ -128,12 +127,10 @@ def drive(spec, folder="run", overrides=None, kill_if=None, worker=work):
     if not run.exists("run.json"):
         run.create(search.manifest(run.root.rpartition("/")[2]))
     with Lease(run, print) as lease:
-        ledger = Ledger(run, lease)
-        ledger.remove_unnamed()
-        events.write_experiment(run, ledger.manifest)
         resources = search.spec.resources
         nodes = [Node(resources.cpus * resources.workers, torch.cuda.device_count())]
-        plan = Plan(search, ledger, Capacity(resources, nodes), lambda record: None)
+        plan = Plan(search, Ledger(run, lease), Capacity(resources, nodes), lambda record: None)
+        plan.ready_folder()
         run_here(plan, kill_if, worker)
     return selfreg_ray.open_run(folder)
 

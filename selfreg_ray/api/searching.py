@@ -27,7 +27,6 @@ from selfreg_ray.spec.schema import Spec
 from selfreg_ray.store.files import Folder
 from selfreg_ray.store.lease import Lease
 from selfreg_ray.store.run import RunFolder
-from selfreg_ray.views import events
 from selfreg_ray.views.text import command
 
 Place = str | os.PathLike[str]
@@ -209,11 +208,8 @@ def _drive(
     manifest, going_on = ledger.manifest, f"To go on: {command('resume', ledger.folder.url)}"
     progress.say(f"Run: {ledger.folder.url}")
     try:
-        ledger.remove_unnamed()
-        if capacity.may_grow:
-            prepared.publish_data(ledger.folder)
-        events.write_experiment(ledger.folder, manifest)
         progress.plan = Plan(prepared, ledger, capacity, progress.changed, earlier)
+        progress.plan.ready_folder()
         with progress:
             run_plan(progress.plan, log, temporary)
         if not progress.plan.done:  # Tune returns quietly from an interrupt.

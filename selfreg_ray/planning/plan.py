@@ -19,6 +19,7 @@ from selfreg_ray.results.run import StoredRun
 from selfreg_ray.store.records import OUT_OF_TIME, Record
 from selfreg_ray.training.job import Job
 from selfreg_ray.training.reports import Failed, Helped, Report, Scored, Started, Trained
+from selfreg_ray.views.events import write_experiment
 from selfreg_ray.views.projector import write_projector
 
 SCORING_FAILED = "Scoring on the test set failed"
@@ -53,6 +54,13 @@ class Plan:
         search.adopt_stages(ledger.records.values())
         for record in ledger.records.values():
             capacity.measure(record)
+
+    def ready_folder(self) -> None:
+        """Before the first job: clears what an earlier driver left, and writes what nodes read."""
+        self.ledger.remove_unnamed()
+        if self.capacity.may_grow:
+            self.search.publish_data(self.ledger.folder)
+        write_experiment(self.ledger.folder, self.manifest)
 
     @property
     def newest(self) -> Record | None:
