@@ -215,10 +215,17 @@ def sized_args(
 
 
 def timm_model(name: str, pretrained: bool, **args: object) -> nn.Module:
-    """`timm.create_model`, with a clear error if the weights cannot be downloaded."""
+    """`timm.create_model`, which downloads the weights once, or says clearly that it cannot."""
     import timm
+    from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
+    # timm would ask the Hub for a newer file each time that a trial starts or goes on.
+    config = timm.get_pretrained_cfg(name) if pretrained and timm.is_model(name) else None
+    if config and config.hf_hub_id and not config.hf_hub_filename:
+        file = try_to_load_from_cache(config.hf_hub_id, "model.safetensors")
+        if isinstance(file, str):
+            args = {"pretrained_cfg_overlay": {"file": file, "custom_load": False}} | args
     try:
         return timm.create_model(name, pretrained=pretrained, **cast(dict[str, Any], args))
     except (EntryNotFoundError, HfHubHTTPError) as error:
