@@ -251,7 +251,7 @@ def _share_run(search: PreparedSearch) -> tuple[float, float]:
         return 1, 1
     epochs, grace = (
         search.reference.epochs,
-        min(search.methods[n].grace(s) for n, s in search.references.items()),
+        min(search.grace(n, s) for n, s in search.references.items()),
     )
     stops = sorted({0, *Rungs.of(search.spec).positions(epochs, grace), epochs})
     going = [REDUCTION**-rung for rung in range(len(stops) - 1)]

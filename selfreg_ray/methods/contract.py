@@ -63,6 +63,7 @@ class Method[S: Settings](nn.Module, ABC):
         settings_type: The class of its settings.
         roles: The keys of `data` that it reads, and how.
         keeps_last: Whether the last epoch is the result, rather than the best one.
+        judged_early: The objectives that rank trials well from the start, and need no `grace`.
         former_names: Earlier names of attributes and stages, which stored runs may still hold,
             with their names now.
         baseline_name: Set for a method that the others in a search are measured against.
@@ -75,6 +76,7 @@ class Method[S: Settings](nn.Module, ABC):
     settings_type: ClassVar[type[Settings]]
     roles: ClassVar[Mapping[str, Role]]
     keeps_last: ClassVar[bool] = False
+    judged_early: ClassVar[tuple[str, ...]] = ()
     former_names: ClassVar[Mapping[str, str]] = {}
     baseline_name: ClassVar[str | None] = None
 

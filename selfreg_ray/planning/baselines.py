@@ -53,7 +53,7 @@ def costs(search: PreparedSearch) -> dict[int, float]:
     )
     for variant in search.baselines(start):
         if len(_candidates(search, variant.name, start, 2)) > 1:
-            grace = search.method_named(str(variant.method)).grace(variant.settings)
+            grace = search.grace(str(variant.method), variant.settings)
             first, second = RUNGS.positions(variant.settings.epochs, grace)
             for count in filter(None, found):
                 epochs = count * first + SURVIVORS * (second - first)

@@ -152,11 +152,16 @@ class PreparedSearch:
             method=method,
             settings=settings.model_dump(mode="json"),
             stages={name: records[-1].id for name, records in stages.items()},
-            grace=method_type.grace(settings),
+            grace=self.grace(method, settings),
             created=time.time(),
             **fields,
         )
         return [*{r.id: r for records in stages.values() for r in records}.values(), record]
+
+    def grace(self, method: str, settings: Settings) -> int:
+        method_type = self.method_named(method)
+        early = self.objectives[0].name in method_type.judged_early
+        return 0 if early else method_type.grace(settings)
 
     def job(
         self, record: Record, run: str, stages: dict[str, str], gpus: float, **scoring: Any

@@ -13,6 +13,8 @@ from selfreg_ray.methods.cyclegan import metrics
 from selfreg_ray.methods.cyclegan.layers import InstanceNorm, ToRGB, bounded
 from selfreg_ray.methods.cyclegan.networks import Discriminator, Generator
 from selfreg_ray.methods.cyclegan.pool import ImagePool
+from selfreg_ray.planning.preparation import prepare
+from selfreg_ray.spec.load import load_spec
 from tests.support import GOLDEN, built, close, drive, picture, same, state, tensor, tiny
 
 KINDS = ("omega", "resnet", "unet")
@@ -221,3 +223,9 @@ def test_a_folder_of_mixed_sizes_is_translated_as_each_image_alone():
     for number, row in enumerate(rows):
         alone = model.predict(row["path"], f"alone-{number}")[0]
         close(*(np.float32(Image.open(made["output"])) for made in (row, alone)), 1)
+
+
+@pytest.mark.parametrize(("objective", "grace"), [("background", 2), ("kid", 0)])
+def test_only_an_objective_that_rewards_idleness_delays_the_first_pause(objective, grace):
+    search = prepare(load_spec(tiny("cyclegan", {"objective": objective})), "spec")
+    assert search.trial_records(search.starts[0], "0000")[-1].grace == grace

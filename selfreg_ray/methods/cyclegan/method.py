@@ -76,6 +76,7 @@ class CycleGAN(Method[CycleGANSettings]):
         "validation": Role(required=False),
         "test": Role(required=False),
     }
+    judged_early = ("kid",)
     former_names: ClassVar = {
         "judges": "discriminators",
         "judge_optimizer": "discriminator_optimizer",
@@ -242,5 +243,5 @@ class CycleGAN(Method[CycleGANSettings]):
 
     @classmethod
     def grace(cls, settings: CycleGANSettings) -> int:
-        """Translation comes late, and until then the idlest generator would lead."""
+        """Translation comes late, and until then the idlest generator keeps most background."""
         return int(settings.epochs) // 2
