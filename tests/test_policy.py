@@ -92,6 +92,17 @@ def test_with_trials_alone_the_defaults_end_and_confirmation_takes_a_third_at_mo
     assert 0 < confirming <= done.epochs / 3
 
 
+def test_all_go_on_from_a_rung_where_none_has_begun_to_learn():
+    def slow_start(settings, seed):
+        """For four epochs the best look worst, by a hair."""
+        height = 2 - math.dist([settings["a"], settings["b"]], (0.8, 0.1))
+        return [-1e-3 * height if epoch < 4 else height * epoch for epoch in range(50)]
+
+    done = simulate(slow_start, trials=60, confirm=0, sampler="random")
+    assert winner(done) is max(done.trials, key=lambda trial: slow_start(trial.settings, 0)[-1])
+    assert done.epochs < 60 * 50 / 2
+
+
 def test_slots_that_start_together_get_different_configurations():
     trials = simulate(slots=8, trials=24, confirm=0).trials
     assert (

@@ -3,8 +3,11 @@
 Every trial pauses at each rung. A free slot first goes to a trial that has earned the next one.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+
+import numpy as np
 
 from selfreg_ray.planning.predictor import Predictor, ranks
 from selfreg_ray.planning.rungs import REDUCTION, Rungs, Score
@@ -13,6 +16,9 @@ from selfreg_ray.store.records import Record
 # A leader goes on at once, when so many trials have reached its rung. At the last, one is enough.
 LEADS_AMONG = 3
 OPTIMISM = 0.7
+# A rung is flat if the usual scores of so many trials span less than this share of the way to the
+# best later score.
+FLAT_AMONG, FLAT_SHARE = 5, 0.05
 
 
 class Policy:
@@ -45,7 +51,7 @@ class Policy:
                 continue
             best = max(waiting, key=lambda trial: scores[trial.id])
             enough = len(scores) >= LEADS_AMONG or rung[0] == len(self._rungs) - 1
-            if enough and best.id == max(scores, key=scores.__getitem__):
+            if (enough and best.id == max(scores, key=scores.__getitem__)) or self._is_flat(*rung):
                 return best
             promoted = len(self._promoted[rung])
             if promoted < len(scores) // REDUCTION:
@@ -54,6 +60,24 @@ class Policy:
                     return best
                 return waiting[int(self._predictor.promise(waiting, OPTIMISM).argmax())]
         return None
+
+    def _is_flat(self, rung: int, method: str) -> bool:
+        """Whether trials have hardly begun to learn there. Their order is then luck: all go on.
+
+        Where most trials never learn, the one that did best later already stands out.
+        """
+
+        def gains(number: int) -> list[tuple[float, str]]:
+            scores = self._arrived.get((number, method), {}).items()
+            return [(gain, name) for name, (_, gain) in scores if math.isfinite(gain)]
+
+        own = [gain for gain, _ in gains(rung)]
+        later = [found for number in range(rung + 1, len(self._rungs)) for found in gains(number)]
+        if len(own) < FLAT_AMONG or not later:
+            return False
+        (low, high), (best, leader) = np.quantile(own, [0.25, 0.9]), max(later)
+        high = max(high, self._arrived[rung, method][leader][1])
+        return bool(high - low < FLAT_SHARE * (best - low))
 
     def furthest_first(self) -> list[Record]:
         """The paused trials, with those first that should end if only a few can."""
