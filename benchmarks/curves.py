@@ -11,15 +11,15 @@ from selfreg_ray.spec.load import load_spec
 from tests.support import drive
 
 CURVES = Path(__file__).with_name("curves")
-EPOCHS = 12
+EPOCHS = 48
 _SMALL = {"backbone": "small_cnn", "backbone_args": {"width": 6, "stride": 1}}
+_PHOTOS = {
+    "method": "probe",
+    "data": {"source": "data/pacs/photo", "target": "data/pacs/cartoon", "image_size": 126},
+}
+_FROZEN = {"backbone": "vit_small_patch14_dinov2.lvd142m", "freeze": 1, "epoch_steps": 6}
 # The spec whose data is used, fixed settings, and each log range with its number of points.
 TABLES = {
-    "active": (
-        "quickstart-active",
-        {"initial": 2, "round_size": 25, "folds": 3, "backbone": "small_cnn"},
-        {"gamma": (1e-5, 1, 7), "penalty": (0.1, 1000, 7), "k": (1, 8, 4)},
-    ),
     "adain": (
         "quickstart-adain",
         {
@@ -27,7 +27,7 @@ TABLES = {
             "encoder_depth": 2,
             "encoder_width": 8,
             "style_crops": 128,
-            "epoch_steps": 8,
+            "epoch_steps": 2,
         },
         {"lr": (3e-5, 0.1, 8), "lambda_s": (0.3, 300, 7), "batch_size": (4, 16, 3)},
     ),
@@ -42,7 +42,7 @@ TABLES = {
             "decoder_steps": 300,
             "decoder_lr": 3e-3,
             "batch_size": 64,
-            "epoch_steps": 8,
+            "epoch_steps": 2,
             "schedule": "cosine",
         },
         {"lr": (1e-3, 1, 7), "lambda_reg": (0.01, 30, 6), "weight_decay": (1e-4, 0.1, 4)},
@@ -53,10 +53,25 @@ TABLES = {
             **_SMALL,
             "bottleneck": 16,
             "discriminator_width": 32,
-            "epoch_steps": 12,
+            "epoch_steps": 3,
             "min_class_share": 0,
         },
         {"lr": (1e-3, 1, 7), "lambda_domain": (0.03, 10, 6), "weight_decay": (1e-4, 0.1, 4)},
+    ),
+    "source_only-photos": (
+        _PHOTOS,
+        _FROZEN,
+        {"lr": (1e-4, 0.1, 7), "label_smoothing": (0.01, 0.5, 4), "weight_decay": (1e-3, 1, 4)},
+    ),
+    "dann-photos": (
+        _PHOTOS,
+        _FROZEN,
+        {"lr": (1e-4, 0.1, 7), "lambda_domain": (0.03, 3, 5), "weight_decay": (1e-3, 1, 3)},
+    ),
+    "fixbi-photos": (
+        _PHOTOS,
+        _FROZEN,
+        {"lr": (1e-4, 0.1, 6), "balance": (0.1, 0.9, 5), "lambda_sd": (0.55, 0.9, 4)},
     ),
 }
 
@@ -65,7 +80,7 @@ def _spec(name, searched, **search):
     base, fixed, _ = TABLES[name]
     params = fixed | searched | {"epochs": EPOCHS}
     changes = {
-        "method": name,
+        "method": name.removesuffix("-photos"),
         "params": params,
         "search": {"confirm": 0, **search},
         "data.test": None,
