@@ -43,11 +43,21 @@ SPACES = {
     "fixbi": {
         "lambda_sd": {"low": 0.55, "high": 0.9},
         "kappa": {"low": 0.5, "high": 2.5},
-        "lr": _log(3e-4, 3e-2),
+        "lr": _log(1e-3, 0.1),
+        "guess_from": "plain",
         "warmup": 0.25,
         "epoch_steps": 12,
     },
-    "cyclegan": {"lambda_cyc": _log(2, 20), "lr": _log(5e-5, 2e-3), "epoch_steps": 4},
+    "cyclegan": {
+        "lambda_cyc": _log(0.5, 20),
+        "lr": _log(1e-4, 1e-2),
+        "width": 8,
+        "depth": 2,
+        "blocks": 1,
+        "discriminator_width": 16,
+        "batch_size": 2,
+        "epoch_steps": 20,
+    },
 }
 # A CycleGAN that does nothing has the best background, so it is scored by its translations.
 OBJECTIVES = {"cyclegan": "kid"}
