@@ -9,6 +9,7 @@ import safetensors.torch
 
 import selfreg_ray
 from selfreg_ray import InputError
+from selfreg_ray.store.run import RunFolder
 from tests.support import SCRIPTED, Killed, class_folders, drive, same, scripted, tiny, weights
 
 X = {"low": 0, "high": 1}
@@ -31,6 +32,21 @@ def test_a_half_copied_run_is_refused_and_left_as_it_is(absent):
     with pytest.raises(InputError, match=f"(?s)is not whole.*{absent}"):
         selfreg_ray.resume("run", trials=5, method=SCRIPTED)
     assert contents() == before
+
+
+@pytest.mark.usefixtures("without_ray")
+def test_a_trial_that_is_interrupted_before_it_is_stored_is_not_missed(monkeypatch):
+    save = RunFolder.save
+
+    def interrupted(folder, record):
+        if record.id == "0001":
+            raise KeyboardInterrupt
+        save(folder, record)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(RunFolder, "save", interrupted)
+        selfreg_ray.search(scripted({"trials": 3}, x=X), name="run")
+    assert len(selfreg_ray.resume("runs/run", method=SCRIPTED).trials) == 3
 
 
 def test_only_our_own_leftovers_are_removed():

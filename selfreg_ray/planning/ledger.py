@@ -69,10 +69,11 @@ class Ledger:
         return time.time()
 
     def add(self, record: Record) -> None:
+        """A trial is counted only once it is stored, or an interrupt would make it seem lost."""
         self.records[record.id] = record
+        self.save(record)
         if record.kind == "trial":
             self.trials.append(record)
-        self.save(record)
 
     def apply(self, record: Record, report: Trained) -> None:
         """The record is replaced first, so that it never names a file that is gone."""
