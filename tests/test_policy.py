@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import optimize, stats
+from scipy import optimize, spatial, stats
 from sklearn.gaussian_process.kernels import Matern
 
 from selfreg_ray.planning import gaussian
@@ -101,6 +101,11 @@ def test_all_go_on_from_a_rung_where_none_has_begun_to_learn():
     done = simulate(slow_start, trials=60, confirm=0, sampler="random")
     assert winner(done) is max(done.trials, key=lambda trial: slow_start(trial.settings, 0)[-1])
     assert done.epochs < 60 * 50 / 2
+
+
+def test_trials_do_not_pile_up_in_one_place():
+    points = [list(trial.params.values()) for trial in simulate(trials=30, confirm=0).trials]
+    assert spatial.distance.pdist(points).min() > 0.03
 
 
 def test_slots_that_start_together_get_different_configurations():

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
-from scipy import special
+from scipy import spatial, special
 from threadpoolctl import ThreadpoolController
 
 from selfreg_ray.planning.encoding import Encoding
@@ -15,6 +15,8 @@ from selfreg_ray.store.records import Manifest, Record
 MOST_OBSERVATIONS = 300
 # The length scales are fitted again when the observations have grown by this factor.
 _REFIT = 1.4
+# A candidate this near to a trial, in a space whose sides are 1, would mostly repeat it.
+_NEAR = 0.2
 
 
 def observed(trial: Record, rungs: Rungs) -> list[tuple[float, Score]]:
@@ -77,10 +79,17 @@ class Predictor:
         return self._bound(self._points(numbers, np.ones(len(numbers))), deviations)
 
     def best_first(self, draws: np.ndarray, deviations: float) -> Iterator[np.ndarray]:
+        """Those near a trial come last, but never more than a quarter of all.
+
+        A trial that pauses early leaves its end as unknown as before, so the bound alone would
+        offer the same place again and again.
+        """
         rows = self.encoding.rows(draws)
         with _libraries().limit(limits=1):
             asked = Points(rows, np.ones(len(rows)), np.full(len(rows), -1), self._prior(rows))
-        return (draws[row] for row in np.argsort(-self._bound(asked, deviations)))
+        gaps = spatial.distance.cdist(rows, self._rows or rows[:0]).min(1, initial=_NEAR)
+        order = np.lexsort([-self._bound(asked, deviations), gaps < np.quantile(gaps, 0.25)])
+        return (draws[row] for row in order)
 
     def _bound(self, asked: Points, deviations: float) -> np.ndarray:
         # On such small matrices, more threads would only take cores from the trials.
