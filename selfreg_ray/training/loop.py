@@ -22,7 +22,7 @@ from selfreg_ray.training.setup import autocast, build, peak_gpu_memory, resume
 
 # Reading a loss waits for the card, and workers must agree to stop, so both happen this seldom.
 CHECK_EVERY = 16
-# Fewer steps than this say too little to be scored on.
+# Fewer steps say too little to be scored on. Each further look needs three times as many.
 LEAST_LOOK_STEPS = 8
 NOT_FINITE = "the score is not finite"
 
@@ -61,7 +61,7 @@ class Loop:
             return None
         step = round(position * self.epoch_steps)
         if position < 1:
-            step = max(step, LEAST_LOOK_STEPS, self._first + 1)
+            step = max(step, LEAST_LOOK_STEPS * 3 ** len(self._record.looks), self._first + 1)
             step = step if step < 0.75 * self.epoch_steps else self.epoch_steps
         return step
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from selfreg_ray.methods import (
-    BackboneSettings,
     Context,
     Evaluation,
     Images,
@@ -19,8 +18,6 @@ from selfreg_ray.methods import (
     Role,
     Step,
     Variant,
-    frozen_backbone,
-    place,
     random_crop,
     random_flip,
 )
@@ -28,6 +25,7 @@ from selfreg_ray.methods.cyclegan import metrics
 from selfreg_ray.methods.cyclegan.networks import Discriminator
 from selfreg_ray.methods.cyclegan.pool import ImagePool
 from selfreg_ray.methods.cyclegan.projected import FeatureMaps, ProjectedDiscriminator
+from selfreg_ray.methods.cyclegan.realism import kept_realism
 from selfreg_ray.methods.cyclegan.settings import CycleGANSettings
 from selfreg_ray.methods.cyclegan.translator import Translator
 
@@ -39,31 +37,6 @@ OUTPUT_RATE = 0.1
 
 def least_squares(logits: Tensor, wanted: float) -> Tensor:
     return (logits.float() - wanted).square().mean()
-
-
-class Realism:
-    """KID to held-out target images. Not a module, so its network stays frozen and unsaved."""
-
-    def __init__(
-        self,
-        settings: BackboneSettings,
-        context: Context,
-        prepare: Callable[[Tensor], Tensor],
-        real: Images,
-    ) -> None:
-        self._context = context
-        self._network = place(frozen_backbone(settings, context.image_size), context.device)
-        real_features = self._features(prepare, real)
-        # The kernel is not scale-free, and each network's features have a scale of their own.
-        self._mean = real_features.mean(0)
-        self._scale = (real_features - self._mean).square().mean().sqrt().clamp(min=1e-12)
-        self._real = (real_features - self._mean) / self._scale
-
-    def distance(self, change: Callable[[Tensor], Tensor], images: Images) -> float:
-        return metrics.kid((self._features(change, images) - self._mean) / self._scale, self._real)
-
-    def _features(self, change: Callable[[Tensor], Tensor], images: Images) -> Tensor:
-        return self._context.infer(lambda batch: self._network(change(batch)), images)
 
 
 class CycleGAN(Method[CycleGANSettings]):
@@ -121,10 +94,10 @@ class CycleGAN(Method[CycleGANSettings]):
             torch.optim.Adam(side, betas=(0.5, 0.999), fused=True)
             for side in (groups, [discriminating])
         )
-        self.realism = Realism(
-            self.reference.kid_network(), context, self.model.prepare, real.sample(SCORED_IMAGES)
+        sets = self.held_out, real.sample(SCORED_IMAGES)
+        self.realism = kept_realism(
+            self.reference.kid_network(), context, self.model.prepare, *sets
         )
-        self.untranslated = self.realism.distance(self.model.prepare, self.held_out)
         self.curve = torch.zeros(len(metrics.THRESHOLDS))
 
     def _discriminator_maker(self) -> Callable[[], torch.nn.Module]:
@@ -192,11 +165,12 @@ class CycleGAN(Method[CycleGANSettings]):
         """A generator that does nothing keeps all background, so it must also translate."""
         scores = self.model.evaluate(self.measured, None)
         self.curve = torch.tensor([value for name, value in scores.items() if "_within_" in name])
-        distance = self.realism.distance(self.model, self.held_out)
-        ratio = distance / self.untranslated if self.untranslated > 0 else math.inf
+        distance = self.realism.distance(self.context, self.model)
+        untranslated = self.realism.untranslated
+        ratio = distance / untranslated if untranslated > 0 else math.inf
         scores |= {"kid": distance, "kid_ratio": ratio}
         limit = self.reference.max_kid_ratio
-        if self.untranslated <= 0:
+        if untranslated <= 0:
             return Evaluation(scores, "KID cannot tell the domains apart; hold out more images")
         if ratio > limit:
             reason = f"it does not translate: KID is {ratio:.2f} of the inputs', above {limit:g}"
