@@ -39,14 +39,17 @@ def batches(method, images, transform, steps, workers):
         yield found, labels.to(device, non_blocking=True)
 
 
-def augmentation(settings, size):
+def augmentation(settings, size, photos=False):
+    """A turned digit gets black corners. In `photos` that would cost accuracy, so edges go on."""
     steps = [transforms.RandomCrop(size)]
     if settings.flip:
         steps.append(transforms.RandomHorizontalFlip())
     if getattr(settings, "rotate", 0):
         bilinear = transforms.InterpolationMode.BILINEAR
-        shift = (settings.shift, settings.shift)
-        steps.append(transforms.RandomAffine(settings.rotate, shift, settings.zoom, None, bilinear))
+        shift = (settings.shift / (1.5 if photos else 1),) * 2
+        affine = transforms.RandomAffine(settings.rotate, shift, settings.zoom, None, bilinear)
+        padded = transforms.Pad(size // 4, padding_mode="edge"), affine, transforms.CenterCrop(size)
+        steps += padded if photos else [affine]
     if getattr(settings, "invert", 0):
         steps.append(transforms.RandomInvert(settings.invert))
     return transforms.Compose([*steps, transforms.ToTensor()])
