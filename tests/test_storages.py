@@ -5,6 +5,7 @@ import contextlib
 import http.server
 import os
 import shutil
+import subprocess
 import sys
 import threading
 import time
@@ -68,6 +69,12 @@ def test_a_search_in_a_bucket_gives_what_one_on_a_disk_does(bucket, without_ray)
     assert selfreg_ray.load_model(run.export(f"{bucket}/model")).classes == ["a", "b", "c"]
     with Lease(run.folder, print), pytest.raises(selfreg_ray.InputError, match="in use"):
         Lease(run.folder, print).__enter__()
+
+
+def test_a_process_that_has_used_azure_ends_quietly(monkeypatch):
+    point_at("az", free_port(), monkeypatch)
+    code = "import torch; from selfreg_ray.store.files import open_url; open_url('az://bucket/x')"
+    assert not subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stderr
 
 
 def test_a_disk_without_hard_links_holds_a_run(monkeypatch):

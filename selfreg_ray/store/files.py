@@ -1,10 +1,13 @@
 """Whole-file reads and writes on fsspec, atomic and retried."""
 
+import atexit
 import contextlib
 import errno
+import functools
 import os
 import re
 import uuid
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -33,7 +36,7 @@ def open_url(url: str) -> tuple[Any, str]:
     try:
         # Other processes write to the same folders, so a remembered listing would be stale.
         options = {"use_listings_cache": False} if protocol in _EXTRAS else {}
-        return fsspec.core.url_to_fs(url, **options)
+        found: tuple[Any, str] = fsspec.core.url_to_fs(url, **options)
     except ImportError as error:
         if protocol not in _EXTRAS:
             raise InputError(f"{url}: {error}") from None
@@ -44,6 +47,15 @@ def open_url(url: str) -> tuple[Any, str]:
         ) from None
     except ValueError as error:
         raise InputError(f"{url}: {error}") from None
+    if _EXTRAS.get(protocol) == "azure":
+        _finalize_early()
+    return found
+
+
+@functools.cache
+def _finalize_early() -> None:
+    """adlfs closes its client at exit, and prints a traceback if fsspec's thread has stopped."""
+    atexit.register(weakref.finalize._exitfunc)  # type: ignore[attr-defined]
 
 
 def is_local(fs: Any) -> bool:
