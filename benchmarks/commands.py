@@ -117,7 +117,7 @@ def time_limits(repeats):
     }
     for name, (spec, changes) in cases.items():
         changes |= {"search.time": 60, "search.budget": None}
-        flags = [f"--set={key}={value}" for key, value in changes.items()]
+        flags = [f"--set={key}={json.dumps(value)}" for key, value in changes.items()]
         show("time-limit", case=name, used=module("selfreg_ray", "search", spec, *flags)[0] / 60)
 
 

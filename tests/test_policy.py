@@ -85,6 +85,17 @@ def test_a_search_uses_85_to_105_percent_of_its_time(epochs, epoch_seconds, limi
     assert (winner(done).state == "complete") == (epochs * epoch_seconds < allowed)
 
 
+def test_time_that_was_kept_for_confirmation_is_used_though_the_start_was_slow():
+    spec = {
+        "method": method({"a": 0.5, "b": 0.5}, lambda _: 6, {"a": 0.0}),
+        "params": {"a": UNIT},
+        "search": {"time": 60},
+    }
+    simulation = Simulation(spec, bowl((0.8, 0.1)), epoch_seconds=1.2)
+    simulation.ledger.now = simulation.ledger.elapsed = 22
+    assert 0.85 * 60 < simulation.run().ledger.elapsed < 1.05 * 60
+
+
 def test_with_trials_alone_the_defaults_end_and_confirmation_takes_a_third_at_most():
     done = simulate(trials=60, baseline={"a": 0.0})
     assert (len(done.trials), done.trials[0].state) == (60, "complete")

@@ -84,6 +84,14 @@ def test_a_diverged_trial_is_not_retried_and_does_not_stop_pruning():
     assert list(run.dataframe()["id"]) == [trial.id for trial in run.trials]
 
 
+def test_a_budget_counts_the_steps_of_a_look_that_was_made_longer():
+    """The first rung is after two steps, and a look needs eight."""
+    spec = scripted(
+        {"trials": 1000, "budget": 3}, x={"low": 0, "high": 1}, epochs=5, epoch_steps=20
+    )
+    assert 250 < sum(trial.step for trial in drive(spec).trials) <= 320
+
+
 @pytest.mark.parametrize("method", ["source_only", "fixbi"])
 def test_a_trial_that_pauses_ends_as_one_that_does_not(method):
     """This FixBi changes its pseudo-labels whenever it is scored."""

@@ -36,9 +36,11 @@ from selfreg_ray.store.run import RunFolder
 
 TIMED_CONFIGURATIONS = 3
 DRAWN_CONFIGURATIONS = 100
-# Estimates of the start of Ray and its actors, of a TorchTrainer, and of handing out one job.
+# Estimates of handing out one job, and of the start of Ray and its actors, of an actor that comes
+# later, and of a TorchTrainer.
 JOB_SECONDS = 0.08
 START_SECONDS = 11
+ACTOR_SECONDS = 5
 TRAINER_SECONDS = 10
 
 
@@ -157,6 +159,9 @@ def _forecast(search: PreparedSearch, features: dict[str, float]) -> Forecast:
     a_stage = max((timed[name].first + start for name in stages if name in timed), default=0)
     fixed = START_SECONDS + math.ceil(len(stages) / slots) * a_stage
     fixed += sum(features.values()) / max(local_cpus() // resources.cpus, 1) * (not cards)
+    # Slots that have no stage to train load torch only after the stages have ended.
+    fixed += ACTOR_SECONDS * max(1 - len(stages) / slots, 0) * bool(stages)
+    a_test = (start + JOB_SECONDS + own[0].scoring) * ("test" in search.fingerprints)
     confirming = min(budget.confirm_share, 1 - 1e-9)
 
     def expected(share: float, jobs: float) -> tuple[float, float, int]:
@@ -176,6 +181,7 @@ def _forecast(search: PreparedSearch, features: dict[str, float]) -> Forecast:
         tuning = baselines.costs(search)[baselines.LEAST_TRIALS] * bool(repeats)
         work += (compared + tuning * (not budget.budget)) * ((baseline or own[0]).later + unshared)
         work += (repeats - compared + search.refits) * full
+        work += (min(trials, budget.keep + budget.audit) + repeats) * a_test
         # The last trial leaves the other slots idle for half of its length, on average.
         seconds = fixed + max((work + repeats * start) / slots + full * (slots > 1) / 2, full)
         if budget.time and seconds > budget.time:

@@ -27,6 +27,8 @@ class Timing:
     # All epochs with their scoring: alone, and after another trial has left what the two share.
     first: float
     later: float
+    # One call of `evaluate`.
+    scoring: float
     memory_bytes: int
     gpu_share: float
     weights_bytes: int
@@ -73,6 +75,7 @@ def time_training(search: PreparedSearch, record: Record, folder: RunFolder, gpu
         setup=setup,
         first=steps * statistics.fmean(first) + ends,
         later=steps * statistics.fmean(later) + ends,
+        scoring=scoring,
         memory_bytes=psutil.Process().memory_info().rss,
         gpu_share=peak_gpu_memory(device),
         weights_bytes=len(weights),

@@ -66,13 +66,13 @@ class Budget:
     def count(self, trial: Record) -> None:
         """What it has trained, or will have when it next pauses."""
         training = trial.state in ("pending", "running")
-        epochs = (trial.until or trial.planned_epochs) if training else trial.position
+        epochs = max((trial.until or trial.planned_epochs) * training, trial.trained)
         self.committed += (epochs - self._by_trial.get(trial.id, 0)) / self._epochs
         self._by_trial[trial.id] = epochs
         if trial.state == "paused":
-            self._least_cost = min(self._least_cost or math.inf, trial.position / self._epochs)
+            self._least_cost = min(self._least_cost or math.inf, trial.trained / self._epochs)
         if trial.position and trial.position >= self._furthest.get(trial.method, (0, 0))[0]:
-            pace = (trial.seconds - trial.setup_seconds) / trial.position
+            pace = (trial.seconds - trial.setup_seconds) / trial.trained
             epochs = self._search.references[trial.method].epochs
             self._furthest[trial.method] = trial.position, pace * epochs
         self._most_setup = max(self._most_setup, trial.setup_seconds)
@@ -88,7 +88,7 @@ class Budget:
         return self._least_cost or SHARES[0]
 
     def cost(self, trial: Record, until: float | None) -> float:
-        return ((until or trial.planned_epochs) - trial.position) / self._epochs
+        return max((until or trial.planned_epochs) - trial.trained, 0) / self._epochs
 
     def reserved(self, slots: int) -> Design:
         """What `budget` or `time` sets aside for confirmation."""
@@ -127,9 +127,12 @@ class Budget:
         allowed = self.committed * share / (1 - share) if share < 1 else math.inf
         if not limits.budget and not limits.time:
             return allowed
-        # Trials that a limit has ended seldom use up quite all of their part.
-        slack = 1.1 if self._ledger.manifest.ended else 1
-        allowed = min(slack * allowed, (limits.budget or math.inf) * share)
+        # Once the trials have used their part of a limit, the rest is for confirmation.
+        left = (
+            self.seconds_for_trials(slots) - self.training_seconds,
+            self.work_for_trials(slots) - 1,
+        )
+        allowed = min(allowed if min(left) > 0 else math.inf, (limits.budget or math.inf) * share)
         if limits.time and self.training_seconds:
             seconds = min(self.seconds_in_all(), share * limits.time)
             allowed = min(allowed, math.floor(seconds / self.training_seconds + 0.2) * slots)

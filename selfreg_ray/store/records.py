@@ -56,6 +56,8 @@ class Look(BaseModel):
 
     # In epochs.
     position: float
+    # The share of the epoch that was trained. Too few steps make it more than `position`.
+    trained: float = 0
     metrics: Metrics
     breach: str | None = None
 
@@ -116,6 +118,11 @@ class Record(BaseModel):
     def position(self) -> float:
         """How many epochs it has been scored after."""
         return max(self.epochs, self.looks[-1].position if self.looks else 0)
+
+    @property
+    def trained(self) -> float:
+        """The epochs that it took to reach its `position`."""
+        return max(self.position, self.looks[-1].trained if self.looks else 0)
 
     @property
     def planned_epochs(self) -> int:

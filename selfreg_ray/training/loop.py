@@ -105,7 +105,12 @@ class Loop:
         report = self._finish(Trained(done, state="paused"))
         evaluation = self._evaluate(0)
         metrics = finite(evaluation.metrics)
-        report.look = Look(position=self._record.until, metrics=metrics, breach=evaluation.breach)
+        report.look = Look(
+            position=self._record.until,
+            trained=done / self.epoch_steps,
+            metrics=metrics,
+            breach=evaluation.breach,
+        )
         return self._timed(report)
 
     @torch.no_grad()
