@@ -37,6 +37,8 @@ _QUIET = {
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    # There is no dashboard. Ray Train would look for its address for many seconds.
+    "RAY_API_SERVER_ADDRESS": "http://127.0.0.1:9",
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": _TOKEN,
     # Workers that Ray starts ahead of time lack the runtime environment, and are never used.
