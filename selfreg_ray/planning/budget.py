@@ -66,7 +66,9 @@ class Budget:
     def count(self, trial: Record) -> None:
         """What it has trained, or will have when it next pauses."""
         training = trial.state in ("pending", "running")
-        epochs = max((trial.until or trial.planned_epochs) * training, trial.trained)
+        epochs = trial.trained
+        if training:
+            epochs = max(epochs, trial.until or trial.planned_epochs)
         self.committed += (epochs - self._by_trial.get(trial.id, 0)) / self._epochs
         self._by_trial[trial.id] = epochs
         if trial.state == "paused":
@@ -128,11 +130,10 @@ class Budget:
         if not limits.budget and not limits.time:
             return allowed
         # Once the trials have used their part of a limit, the rest is for confirmation.
-        left = (
-            self.seconds_for_trials(slots) - self.training_seconds,
-            self.work_for_trials(slots) - 1,
-        )
-        allowed = min(allowed if min(left) > 0 else math.inf, (limits.budget or math.inf) * share)
+        out_of_time = self.seconds_for_trials(slots) <= self.training_seconds
+        if out_of_time or self.work_for_trials(slots) <= 1:
+            allowed = math.inf
+        allowed = min(allowed, (limits.budget or math.inf) * share)
         if limits.time and self.training_seconds:
             seconds = min(self.seconds_in_all(), share * limits.time)
             allowed = min(allowed, math.floor(seconds / self.training_seconds + 0.2) * slots)

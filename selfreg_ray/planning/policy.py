@@ -75,7 +75,8 @@ class Policy:
         later = [found for number in range(rung + 1, len(self._rungs)) for found in gains(number)]
         if len(own) < FLAT_AMONG or not later:
             return False
-        (low, high), (best, leader) = np.quantile(own, [0.25, 0.9]).tolist(), max(later)
+        low, high = np.quantile(own, [0.25, 0.9]).tolist()
+        best, leader = max(later)
         high = max(high, self._arrived[rung, method][leader][1])
         return bool(high - low < FLAT_SHARE * (best - low))
 

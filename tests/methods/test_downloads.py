@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -22,8 +23,7 @@ def loaded(function, **environment):
     subprocess.run(
         [sys.executable, "-c", code], env=os.environ | environment, check=True, timeout=200
     )
-    with open("weights", "rb") as file:
-        return safetensors.torch.load(file.read())
+    return safetensors.torch.load(Path("weights").read_bytes())
 
 
 @pytest.mark.slow
