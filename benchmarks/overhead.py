@@ -59,12 +59,13 @@ def warm_trial(repeats):
 
 
 def many_trials(repeats):
-    driver = {}
+    # Six steps learn nothing, and the policy would have little to do if most trials were rejected.
+    driver, options = {}, {"quiet": True, "overrides": {"params.reject_chance": False}}
     for count in (200, 2000):
         with connected(None, None, io.StringIO()):
-            selfreg_ray.search(_spec(1), quiet=True)
+            selfreg_ray.search(_spec(1), **options)
             before = time.process_time()
-            seconds, run = timed(selfreg_ray.search, _spec(count), quiet=True)
+            seconds, run = timed(selfreg_ray.search, _spec(count), **options)
             driver[count] = (time.process_time() - before) / count
         show(
             "many-trials",

@@ -297,6 +297,14 @@ def test_trials_that_stop_early_leave_nothing_behind():
 
 
 @pytest.mark.slow
+def test_a_slot_that_idles_between_two_phases_keeps_its_process():
+    search = {"trials": 3, "prune": False, "parallel": 2, "confirm": 1, "confirm_seeds": 2}
+    run = selfreg_ray.search(scripted(search, x=X, pause=0.1, diary=os.path.abspath("diary")))
+    assert run.manifest.confirmation
+    assert len({line.split()[3] for line in Path("diary").read_text().splitlines()}) == 2
+
+
+@pytest.mark.slow
 def test_the_trainer_is_ray_trains_own():
     program = (
         "import json, sys, selfreg_ray\n"

@@ -161,7 +161,7 @@ def _forecast(search: PreparedSearch, features: dict[str, float]) -> Forecast:
     fixed += sum(features.values()) / max(local_cpus() // resources.cpus, 1) * (not cards)
     # Slots that have no stage to train load torch only after the stages have ended.
     fixed += ACTOR_SECONDS * max(1 - len(stages) / slots, 0) * bool(stages)
-    a_test = (start + JOB_SECONDS + own[0].scoring) * ("test" in search.fingerprints)
+    a_test = (start + own[0].scoring) * ("test" in search.fingerprints)
     confirming = min(budget.confirm_share, 1 - 1e-9)
 
     def expected(share: float, jobs: float) -> tuple[float, float, int]:

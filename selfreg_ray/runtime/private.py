@@ -30,6 +30,11 @@ def without_services() -> Iterator[None]:
         yield
 
 
+def actor_cache(controller: Any) -> Any:
+    """Holds Tune's idle actors, up to a number for each kind of resources."""
+    return controller._tune_controller._actor_cache
+
+
 def container_cpus() -> int:
     from ray._private.utils import get_num_cpus
 

@@ -14,6 +14,7 @@ from ray.tune.search import Searcher
 
 from selfreg_ray.notices import Notice
 from selfreg_ray.planning.plan import Plan
+from selfreg_ray.runtime import private
 from selfreg_ray.runtime.cluster import environment
 from selfreg_ray.runtime.hosts import free_workers
 from selfreg_ray.runtime.nodes import Demand, cluster_nodes
@@ -47,6 +48,8 @@ class _Link:
         self.controller: Any = None
         self.error: Exception | None = None
         self._watched = self._looked = 0.0
+        # The resources of the idle actors that Tune should keep, and how many.
+        self._kept: tuple[Any, int] | None = None
 
     def call[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """Tune wraps and logs what its callbacks raise, so the error is also kept here."""
@@ -92,6 +95,20 @@ class _Link:
             if self.plan.active[key].on_train:
                 free_workers(self.plan.active[key])
             self.report(trial_id, Failed("process", error))
+
+    def keep_actors(self, trial: Any) -> None:
+        """Tune ends an idle actor, as between two phases, and the next would load torch again.
+
+        None is kept where it could hold a cluster's node, or room that another kind of job needs.
+        """
+        plan, cache = self.plan, private.actor_cache(self.controller)
+        if self._kept:
+            cache.decrease_max(*self._kept)
+            self._kept = None
+        kinds = {(job.gpus, job.avoid, job.on_train) for job in plan.active.values()}
+        if len(kinds) == 1 and not plan.capacity.may_grow:
+            self._kept = trial.placement_group_factory, plan.slots
+            cache.increase_max(*self._kept)
 
     def _withdraw_outdated(self) -> None:
         """A job that still waits for a card or a node that is gone would wait for ever."""
@@ -139,6 +156,7 @@ class _Decisions(FIFOScheduler):
 
     def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
         self._link.controller, self._link.unstarted[trial.trial_id] = tune_controller, trial
+        self._link.keep_actors(trial)
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         report = result["report"]
