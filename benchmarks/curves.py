@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from selfreg_ray.planning.preparation import prepare
 from selfreg_ray.spec.load import load_spec
 from tests.support import drive
 
@@ -16,6 +17,10 @@ _SMALL = {"backbone": "small_cnn", "backbone_args": {"width": 6, "stride": 1}}
 _PHOTOS = {
     "method": "probe",
     "data": {"source": "data/pacs/photo", "target": "data/pacs/cartoon", "image_size": 126},
+}
+_PAINTINGS = {
+    "method": "probe",
+    "data": {"source": "data/pacs/cartoon", "target": "data/pacs/art_painting", "image_size": 126},
 }
 _FROZEN = {"backbone": "vit_small_patch14_dinov2.lvd142m", "freeze": 1, "epoch_steps": 6}
 # The spec whose data is used, fixed settings, and each log range with its number of points.
@@ -73,19 +78,63 @@ TABLES = {
         _FROZEN,
         {"lr": (1e-4, 0.1, 6), "balance": (0.1, 0.9, 5), "lambda_sd": (0.55, 0.9, 4)},
     ),
+    "dino": (
+        "quickstart-dino",
+        {
+            "crop_schedule": "plain",
+            "local_crops": 2,
+            "backbone": "small_cnn",
+            "backbone_args": {"width": 8, "stride": 1},
+            "outputs": 128,
+            "head_width": 128,
+            "head_bottleneck": 32,
+            "teacher_momentum": 0.9,
+            "batch_size": 32,
+            "epoch_steps": 2,
+        },
+        {"lr": (3e-4, 0.3, 7), "teacher_temperature": (0.01, 0.1, 4), "weight_decay": (1e-3, 1, 4)},
+    ),
+    "cyclegan": (
+        "quickstart-cyclegan",
+        {
+            "width": 8,
+            "depth": 2,
+            "blocks": 1,
+            "discriminator_width": 16,
+            "discriminator_depth": 2,
+            "kid_backbone": "small_cnn",
+            "max_kid_ratio": 1e9,
+            "batch_size": 2,
+            "epoch_steps": 2,
+        },
+        {"lr": (1e-4, 0.03, 6), "discriminator_lr": (1e-4, 0.03, 5), "lambda_cyc": (0.3, 30, 4)},
+    ),
+    "fixbi-paintings": (
+        _PAINTINGS,
+        _FROZEN,
+        {"lr": (1e-4, 0.1, 6), "balance": (0.1, 0.9, 5), "lambda_sd": (0.55, 0.9, 4)},
+    ),
 }
+# These were recorded after the policy was fixed. Its rules were chosen on the others.
+HELD_OUT = ("dino", "cyclegan", "fixbi-paintings")
 
 
 def _spec(name, searched, **search):
     base, fixed, _ = TABLES[name]
     params = fixed | searched | {"epochs": EPOCHS}
     changes = {
-        "method": name.removesuffix("-photos"),
+        "method": name.partition("-")[0],
         "params": params,
-        "search": {"confirm": 0, **search},
+        "search": {"confirm": 0, "objective": ["kid"] * (name == "cyclegan"), **search},
         "data.test": None,
     }
     return load_spec(base, changes | {"resources.gpus": 0})
+
+
+def grace(name):
+    """The epochs that the method gives a trial before its first rung."""
+    search = prepare(_spec(name, {}), name)
+    return min(search.grace(*reference) for reference in search.references.items())
 
 
 def grid_of(name):

@@ -26,7 +26,7 @@ EARLIER_BUDGET = 10
 
 
 class Task:
-    def __init__(self, name, ranges, configurations, scores, planned):
+    def __init__(self, name, ranges, configurations, scores, planned, grace=0):
         """`ranges` maps a name to low, high and whether it is a log range, or to its choices."""
         self.name, self.ranges, self.scores, self.planned = name, ranges, scores, planned
         self.names = [f"p_{name}" for name in ranges]
@@ -44,7 +44,9 @@ class Task:
                 self.space[name] = {"low": low, "high": high, "log": log}
                 self.middle[name] = (low * high) ** 0.5 if log else (low + high) / 2
         self.taken = {}
-        self.method = method(self.middle, lambda given: self.planned[self.row(given, take=False)])
+        self.method = method(
+            self.middle, lambda given: self.planned[self.row(given, take=False)], grace=grace
+        )
 
     def _shares(self, values):
         columns = []
@@ -115,7 +117,8 @@ def own_tasks():
         given = [
             [v[int(i)] for v, i in zip(grid.values(), cell.split(), strict=True)] for cell in rows
         ]
-        yield Task(f"own/{name}", ranges, given, list(rows.values()), [curves.EPOCHS] * len(rows))
+        planned = [curves.EPOCHS] * len(rows)
+        yield Task(f"own/{name}", ranges, given, list(rows.values()), planned, curves.grace(name))
 
 
 def product(task, seed, slots, earlier=()):
@@ -198,4 +201,7 @@ def replay(repeats):
 
 
 def replay_own(repeats):
-    show("own-curves", **_compare(list(own_tasks()), 5 * repeats, ()))
+    tasks = list(own_tasks())
+    for held_out in (False, True):
+        chosen = [t for t in tasks if (t.name.removeprefix("own/") in curves.HELD_OUT) == held_out]
+        show("own-curves", held_out=held_out, **_compare(chosen, 5 * repeats, ()))

@@ -22,7 +22,7 @@ from selfreg_ray.store.run import RunFolder
 from selfreg_ray.training.reports import Scored, Trained
 
 
-def method(defaults, length, baseline=None):
+def method(defaults, length, baseline=None, grace=0):
     """The name of a method with these settings. `length(settings)` gives a trial's epochs."""
 
     def with_length(cls, given):
@@ -39,6 +39,10 @@ def method(defaults, length, baseline=None):
         @classmethod
         def objectives(cls, data):
             return {"gain": "max"}
+
+        @classmethod
+        def grace(cls, settings):
+            return grace
 
         @classmethod
         def baseline(cls, settings):

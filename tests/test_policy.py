@@ -114,6 +114,15 @@ def test_all_go_on_from_a_rung_where_none_has_begun_to_learn():
     assert done.epochs < 60 * 50 / 2
 
 
+def test_a_long_search_ends_more_trials_than_the_rungs_let_through_and_keeps_its_budget():
+    simulation = simulate(budget=30, confirm=0, sampler="random")
+    trials = simulation.trials
+    assert len(trials) > 200
+    # The budget has no room for the last one that is due.
+    assert sum(trial.state == "complete" for trial in trials) >= (len(trials) - 100) // 20
+    assert simulation.epochs <= 30 * 50
+
+
 def test_trials_do_not_pile_up_in_one_place():
     points = [list(trial.params.values()) for trial in simulate(trials=30, confirm=0).trials]
     assert spatial.distance.pdist(points).min() > 0.03

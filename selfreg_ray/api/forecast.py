@@ -7,6 +7,7 @@ import os
 import random
 import statistics
 import tempfile
+from bisect import bisect
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ from selfreg_ray.notices import listening
 from selfreg_ray.planning import baselines
 from selfreg_ray.planning.budget import CLOSING, design
 from selfreg_ray.planning.capacity import Capacity, Node
+from selfreg_ray.planning.policy import least_ended
 from selfreg_ray.planning.preparation import PreparedSearch, prepare
 from selfreg_ray.planning.rungs import REDUCTION, Rungs
 from selfreg_ray.runtime.cluster import connected, local_cpus
@@ -164,19 +166,29 @@ def _forecast(search: PreparedSearch, features: dict[str, float]) -> Forecast:
     a_test = (start + own[0].scoring) * ("test" in search.fingerprints)
     confirming = min(budget.confirm_share, 1 - 1e-9)
 
-    def expected(share: float, jobs: float) -> tuple[float, float, int]:
+    def expected(share: float, jobs: float) -> tuple[float, int, int]:
         """Seconds, trials and confirmation runs, if a trial trains that share in so many jobs."""
-        # Beside those that the rungs let through, the leader and the defaults run to their end.
-        ending = min(2, most) * (1 - share)
-        trials: float = most
+
+        def ending(trials: float) -> float:
+            """Beside what the rungs let through: the leader, the defaults and the long shots."""
+            return max(min(2, most), least_ended(trials)) * (1 - share)
+
+        def fitting(allowed: float, a_trial: float, an_ending: float) -> int:
+            """The most trials that fit, and at least one."""
+            counts = range(1, most + 1)
+            return max(
+                bisect(counts, allowed, key=lambda n: n * a_trial + ending(n) * an_ending), 1
+            )
+
+        trials = most
         repeats = design(
-            search, (most * share + ending) * confirming / (1 - confirming), most
+            search, (most * share + ending(most)) * confirming / (1 - confirming), most
         ).trainings
         if budget.budget:
             repeats = min(repeats, design(search, confirming * budget.budget, most).trainings)
-            trials = min(trials, max((budget.budget - repeats - ending) / share, 1))
+            trials = fitting(budget.budget - repeats, share, 1)
         each = jobs * start + share * full
-        work = trials * each + ending * full + unshared * max(len(stages), 1)
+        work = trials * each + ending(trials) * full + unshared * max(len(stages), 1)
         compared = min(repeats // 2, budget.confirm_seeds)
         tuning = baselines.costs(search)[baselines.LEAST_TRIALS] * bool(repeats)
         work += (compared + tuning * (not budget.budget)) * ((baseline or own[0]).later + unshared)
@@ -188,17 +200,17 @@ def _forecast(search: PreparedSearch, features: dict[str, float]) -> Forecast:
             repeats = design(
                 search, confirming * budget.time * slots / (start + full), most
             ).trainings
-            left = (budget.time - fixed) * slots - repeats * (start + full) - ending * full
-            return budget.time * (1 - CLOSING[0]), max(left / each, 1), repeats
+            left = (budget.time - fixed) * slots - repeats * (start + full)
+            return budget.time * (1 - CLOSING[0]), fitting(left, each, full), repeats
         return seconds, trials, repeats
 
     share, jobs = _share_run(search)
     seconds, trials, repeats = expected(share, jobs)
-    kept = min(round(trials), budget.keep + slots + budget.audit * ("test" in search.fingerprints))
+    kept = min(trials, budget.keep + slots + budget.audit * ("test" in search.fingerprints))
     return Forecast(
         data=search.summaries(),
         images={role: found.count for role, found in search.fingerprints.items()},
-        trials=round(trials),
+        trials=trials,
         stages=len(stages),
         confirmations=repeats,
         device=torch.cuda.get_device_name() if cards else f"{resources.cpus} CPU",
@@ -209,7 +221,7 @@ def _forecast(search: PreparedSearch, features: dict[str, float]) -> Forecast:
         memory_bytes=max(timing.memory_bytes for timing in timed.values()),
         gpu_share=max(timing.gpu_share for timing in timed.values()),
         storage_bytes=(kept + repeats) * max(timing.weights_bytes for timing in own)
-        + (2 * slots + min(round(trials), budget.paused) * (share < 1))
+        + (2 * slots + min(trials, budget.paused) * (share < 1))
         * max(t.checkpoint_bytes + t.weights_bytes for t in own)
         + len(stages) * max((timed[s].weights_bytes for s in stages if s in timed), default=0),
         cache_bytes=sum(images.pixels.nbytes for images in search.data.values()),

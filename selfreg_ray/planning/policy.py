@@ -19,6 +19,14 @@ OPTIMISM = 0.7
 # A rung is flat if the usual scores of so many trials span less than this share of the way to the
 # best later score.
 FLAT_AMONG, FLAT_SHARE = 5, 0.05
+# The rungs never let a slow starter through. So of the trials past this number, one in so many is
+# trained to its end, whatever its place.
+LONG_SHOTS_AFTER, LONG_SHOT_EVERY = 80, 20
+
+
+def least_ended(trials: float) -> float:
+    """How many of so many trials should be trained to their ends."""
+    return (trials - LONG_SHOTS_AFTER) / LONG_SHOT_EVERY
 
 
 class Policy:
@@ -56,10 +64,11 @@ class Policy:
             promoted = len(self._promoted[rung])
             if promoted < len(scores) // REDUCTION:
                 # By turns the best so far, and the one whose end is predicted best.
-                if promoted % 2 == 0:
-                    return best
-                return waiting[int(self._predictor.promise(waiting, OPTIMISM).argmax())]
+                return self.most_promising(waiting) if promoted % 2 else best
         return None
+
+    def most_promising(self, trials: list[Record]) -> Record:
+        return trials[int(self._predictor.promise(trials, OPTIMISM).argmax())]
 
     def _is_flat(self, rung: int, method: str) -> bool:
         """Whether trials have hardly begun to learn there. Their order is then luck: all go on.

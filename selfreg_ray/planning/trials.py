@@ -4,7 +4,7 @@ from collections import Counter
 
 from selfreg_ray.planning.budget import Budget
 from selfreg_ray.planning.ledger import Ledger
-from selfreg_ray.planning.policy import Policy
+from selfreg_ray.planning.policy import Policy, least_ended
 from selfreg_ray.planning.predictor import Predictor
 from selfreg_ray.planning.preparation import PreparedSearch
 from selfreg_ray.planning.rungs import Rungs
@@ -32,6 +32,8 @@ class Trials:
         self._state_of: dict[str, str] = {}
         # Those that are on their way to their end without another pause.
         self._ending: set[str] = set()
+        # The same, and those that have ended since.
+        self._sent_to_end: set[str] = set()
         for trial in ledger.trials:
             self.tell(trial)
 
@@ -42,8 +44,10 @@ class Trials:
         self.states[trial.state] += 1
         self._state_of[trial.id] = trial.state
         self._ending.discard(trial.id)
-        if not trial.finished and trial.state != "paused" and trial.until is None:
-            self._ending.add(trial.id)
+        if trial.state != "paused" and trial.until is None:
+            self._sent_to_end.add(trial.id)
+            if not trial.finished:
+                self._ending.add(trial.id)
         self.budget.count(trial)
         self.policy.tell(trial)
         self._predictor.tell(trial)
@@ -71,6 +75,8 @@ class Trials:
         spare = work - sum(budget.cost(trial, None) for trial in finishing)
         if finishing and budget.is_last_call(finishing, first_cost, slots):
             return [self._go_on(finishing[0], None)]
+        if spare >= 1 and self._long_shot_is_due(slots):
+            return [self._go_on(self.policy.most_promising([*self.policy.paused.values()]), None)]
 
         def affordable(trial: Record) -> bool:
             cost = budget.cost(trial, self._rungs.next_pause(trial))
@@ -105,6 +111,12 @@ class Trials:
         if trial.history and trial.best_epoch is None:
             ending.state, ending.reason = "rejected", trial.history[-1].breach
         self._ledger.apply(trial, ending)
+
+    def _long_shot_is_due(self, slots: int) -> bool:
+        """Whether a paused trial should be trained to its end, though it has not earned that."""
+        due = len(self._sent_to_end) < least_ended(len(self._ledger.trials))
+        in_time = self.budget.seconds_for_trials(slots) > 2 * self.budget.training_seconds
+        return due and in_time and self.may_draw and bool(self.policy.paused)
 
     def _finishing(self, slots: int) -> list[Record]:
         """The paused trials that must still end, for a winner and for enough finalists."""
