@@ -36,9 +36,12 @@ SPACES = {
     },
     "dino": {
         "crop_schedule": "plain",
-        "lr": _log(2e-4, 2e-2),
+        "lr": _log(2e-4, 5e-2),
         "teacher_temperature": {"low": 0.02, "high": 0.08},
-        "epoch_steps": 6,
+        "teacher_momentum": 0.9,
+        "batch_size": 64,
+        "local_crops": 2,
+        "backbone_args": {"width": 8, "stride": 1},
     },
     "fixbi": {
         "lambda_sd": {"low": 0.55, "high": 0.9},
@@ -59,6 +62,9 @@ SPACES = {
         "epoch_steps": 20,
     },
 }
+# On CIFAR-10, so short a DINO learns nothing, and both sides would only race through noise.
+_DIGITS = {"source": "generated://digits", "image_size": 16, "load_size": 32, "holdout": 0.2}
+DATA = {"dino": {"data": _DIGITS}}
 # A CycleGAN that does nothing has the best background, so it is scored by its translations.
 OBJECTIVES = {"cyclegan": "kid"}
 
@@ -88,9 +94,8 @@ def time_to_quality(name, repeats):
     params = load_spec(grid).params | SPACES[name] | {"epochs": 8}
     for seed in range(repeats + 2):
         search = {"trials": EXPERT_TRIALS, "confirm": 0, "objective": OBJECTIVES.get(name, [])}
-        spec = spec_file(
-            f"seed-{seed}", grid, {"params": params, "search": search | {"seed": seed}}
-        )
+        changes = {"params": params, "search": search | {"seed": seed}}
+        spec = spec_file(f"seed-{seed}", grid, changes | DATA.get(name, {}))
         stages = trained_stages(spec, [])
         cold = {"SELFREG_CACHE": os.path.abspath(f"expert-cache-{seed}")}
         theirs, output = module("benchmarks.baselines.expert", spec, stages, 0, env=cold)
