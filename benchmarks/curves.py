@@ -115,7 +115,7 @@ TABLES = {
         {"lr": (1e-4, 0.1, 6), "balance": (0.1, 0.9, 5), "lambda_sd": (0.55, 0.9, 4)},
     ),
 }
-# These were recorded after the policy was fixed. Its rules were chosen on the others.
+# The policy's rules were chosen without a look at these.
 HELD_OUT = ("dino", "cyclegan", "fixbi-paintings")
 
 
