@@ -133,8 +133,7 @@ def _spec(name, searched, **search):
 
 def grace(name):
     """The epochs that the method gives a trial before its first rung."""
-    search = prepare(_spec(name, {}), name)
-    return min(search.grace(*reference) for reference in search.references.items())
+    return prepare(_spec(name, {}), name).least_grace
 
 
 def grid_of(name):

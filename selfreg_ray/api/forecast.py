@@ -267,10 +267,7 @@ def _share_run(search: PreparedSearch) -> tuple[float, float]:
     """The share of its epochs that a trial is expected to train, and in how many jobs."""
     if not search.spec.search.prune or len(search.objectives) > 1 or not search.space.searched:
         return 1, 1
-    epochs, grace = (
-        search.reference.epochs,
-        min(search.grace(n, s) for n, s in search.references.items()),
-    )
+    epochs, grace = search.reference.epochs, search.least_grace
     stops = sorted({0, *Rungs.of(search.spec).positions(epochs, grace), epochs})
     going = [REDUCTION**-rung for rung in range(len(stops) - 1)]
     lengths = [end - start for start, end in itertools.pairwise(stops)]

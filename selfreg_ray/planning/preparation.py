@@ -163,6 +163,11 @@ class PreparedSearch:
         early = self.objectives[0].name in method_type.judged_early
         return 0 if early else method_type.grace(settings)
 
+    @property
+    def least_grace(self) -> int:
+        """Among the methods, each with the settings of its first trial."""
+        return min(self.grace(method, settings) for method, settings in self.references.items())
+
     def job(
         self, record: Record, run: str, stages: dict[str, str], gpus: float, **scoring: Any
     ) -> Job:
